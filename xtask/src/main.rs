@@ -40,7 +40,9 @@ fn main() -> Result<()> {
         Task::Measure { plan } => bench::measure_plan(&plan)?,
         Task::Prepare => {
             kernel::ensure()?;
-            for image in [Image::BUSYBOX, Image::SCRATCH, Image::PYTHON, Image::NETWORK] {
+            for image in
+                [Image::BUSYBOX, Image::SCRATCH, Image::PYTHON, Image::NETWORK, Image::WORKSHOP]
+            {
                 image.cached()?;
             }
         }

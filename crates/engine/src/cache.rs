@@ -18,7 +18,7 @@ use rustix::fs::OFlags;
 use crate::calls::KernelRef;
 use crate::custody::Custody;
 use crate::folder::{Document, Folder};
-use crate::guest::{Guest, ImageDevice, RootDevices};
+use crate::guest::{DISK, Guest, ImageDevice, RootDevices};
 use crate::layers::{self, FileName, Layers};
 use crate::network::Cards;
 use crate::snapshot::{Manifest, Snapshot};
@@ -122,7 +122,7 @@ impl<'a> Cache<'a> {
             disk: &layers.disk,
             durable: false,
             cards: self.cards,
-            code: &[],
+            attached: Vec::new(),
         }
     }
 
@@ -168,7 +168,7 @@ impl<'a> Cache<'a> {
         let try_out = |snapshot: Snapshot| {
             let folder = self.state.draft()?;
             let mut layers = snapshot.share_with(&folder)?;
-            layers.disk.push(layers::create_file(&folder)?.0);
+            layers.add_tops(&folder)?;
             let root = used_primed.then(|| self.root(&folder, &layers));
             let custody = Custody::new(self.jailer, &folder)?;
             Guest::restore(custody, &folder, layers.saved_memory()?, false, root)?
@@ -187,12 +187,14 @@ impl<'a> Cache<'a> {
 /// Makes `folder`, which holds the guest's `layers`, a snapshot of it.
 fn save(mut guest: Guest, folder: &Folder, mut layers: Layers) -> Result<()> {
     guest.ask(&Request::Settle)?.wait_for_close();
-    layers.disk.push(layers::create_file(folder)?.0);
-    let (memory, disk_sealed) = guest.save(folder, &layers, MOST_RUNS)?;
+    layers.add_tops(folder)?;
+    let tops = layers.disk.first().map(|_| layers::open_tops(DISK, folder, &layers.disk));
+    let tops = Vec::from_iter(tops.transpose()?);
+    let (memory, sealed) = guest.save(folder, layers.memory.as_ref(), tops, MOST_RUNS)?;
     // With the VMM goes every means to write the layers.
     drop(guest);
     layers.memory = Some(memory);
-    layers = if disk_sealed { layers.sealed() } else { layers.sealed().sealed() };
+    layers = if sealed.contains(&DISK) { layers.sealed() } else { layers.sealed().sealed() };
     layers.remove_others(folder)?;
     // Any write from now on shows as a later time. Damaged RAM could otherwise hang a guest.
     for name in layers.all() {

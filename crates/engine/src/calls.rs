@@ -9,20 +9,24 @@ use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use firesteel_host::Outside;
 use firesteel_image::Digest;
 use firesteel_proto::agent::{Failure, FailureKind, WindowSize};
 use firesteel_proto::channel::Handle;
-use firesteel_proto::frame;
+use firesteel_proto::{ByteSize, frame};
 use ipnet::Ipv4Net;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+use crate::mounts::MountChanges;
 use crate::network::NetChanges;
 use crate::record::VmId;
-use crate::spec::{Jailer, Resize, VmSpec};
+use crate::spec::{Jailer, Update, VmSpec, check_name};
+use crate::state::State;
 use crate::timings::Timings;
+
+const MOST_COPIES: usize = 4096;
 
 /// The folders, as the serving side sees them.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -30,6 +34,12 @@ pub struct Place {
     pub state: PathBuf,
     pub images: PathBuf,
     pub outside: Outside,
+}
+
+impl Place {
+    pub fn state(&self) -> State {
+        State(self.state.clone())
+    }
 }
 
 /// What a VM needs if it cannot carry on from saved memory.
@@ -91,9 +101,46 @@ pub struct CopyOptions {
     /// Boots from the disk, and leaves the saved memory unused.
     pub cold: bool,
     /// Applied before any of its processes runs.
-    pub resize: Resize,
+    pub update: Update,
     pub jailer: Jailer,
     pub network: NetChanges,
+    pub mounts: MountChanges,
+}
+
+impl CopyOptions {
+    /// The names of so many copies.
+    pub fn names(&self, count: usize) -> Result<Vec<Option<String>>> {
+        ensure!(
+            (1..=MOST_COPIES).contains(&count),
+            "one fork makes 1 to {MOST_COPIES} copies, not {count}"
+        );
+        let numbered = |number| {
+            let Some(name) = &self.name else { return Ok(None) };
+            let name = if count == 1 { name.clone() } else { format!("{name}-{number}") };
+            check_name("name", &name).map(|()| Some(name))
+        };
+        (1..=count).map(numbered).collect()
+    }
+}
+
+/// A VM or a snapshot, as one who is to start it needs to know it.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Description {
+    pub spec: VmSpec,
+    pub has_memory: bool,
+    /// Its name, if it is a VM that is running.
+    pub running: Option<String>,
+}
+
+/// A volume to copy.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum VolumeSource {
+    Named(String),
+    /// That which a VM has at a mount point. It may have no name.
+    Mounted {
+        vm: String,
+        target: String,
+    },
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -107,7 +154,7 @@ pub struct Started {
 pub enum Call {
     List,
     Inspect(String),
-    /// Answered with the spec of a VM or of a snapshot's VM, and whether it has memory.
+    /// Answered with a [`Description`].
     Describe(Original),
     Create(Box<VmSpec>),
     Remove {
@@ -130,9 +177,9 @@ pub enum Call {
     Resume(String),
     Sleep(String),
     Wake(String),
-    Resize {
+    Update {
         vm: String,
-        resize: Resize,
+        update: Update,
     },
     /// Answered with the VM's record. The socket then leads to its workload.
     Attach(String),
@@ -187,10 +234,28 @@ pub enum Call {
     StoreDisk(Digest),
     /// Answered with the VM's record. Its frames then come as a process's output would.
     Capture(String),
+    CreateVolume {
+        name: String,
+        size: ByteSize,
+    },
+    Volumes,
+    RemoveVolume(String),
+    GrowVolume {
+        name: String,
+        size: ByteSize,
+    },
+    CloneVolume {
+        source: VolumeSource,
+        name: String,
+    },
+    /// Answered with nothing. Its pages then come as a process's output would.
+    ExportVolume(VolumeSource),
+    /// Answered when the name is free. The rest is as for [`Self::StoreDisk`].
+    ImportVolume(String),
     DiskUsage,
     /// Answered with the layers that a VMM's jail has there.
     TryJail,
-    /// Deletes the cached snapshots of one image, or all of them.
+    /// Deletes the cached snapshots of one image, or all cached snapshots and code disks.
     ClearCache(Option<Digest>),
 }
 
@@ -205,7 +270,7 @@ pub enum Original {
 /// For a running keeper, on its control socket.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Order {
-    /// Ends the VM at once, with what it has not written out. Answered like [`Self::Wait`].
+    /// Ends the VM, and writes out only the disks that outlive it. Answered like [`Self::Wait`].
     Destroy,
     /// Answered like [`Self::Wait`].
     Stop {
@@ -223,7 +288,7 @@ pub enum Order {
     Attach(Handle),
     /// Joins the socket to the agent. It has no answer.
     Agent(Handle),
-    Resize(Resize),
+    Update(Update),
     /// Has the guest's figures for its memory written to the socket. It has no answer.
     GuestMemory(Handle),
     /// Has its refusals and then its traffic written to the socket. It has no answer.
@@ -234,6 +299,16 @@ pub enum Order {
     Snapshot {
         folder: Handle,
         path: PathBuf,
+    },
+    /// Links the layers of the volume at a mount point, as of now, into the folder. Answered with them.
+    CaptureVolume {
+        target: String,
+        folder: Handle,
+        path: PathBuf,
+    },
+    GrowVolume {
+        target: String,
+        size: ByteSize,
     },
 }
 

@@ -4,8 +4,10 @@ mod commit;
 mod copy;
 mod disks;
 mod export;
+mod fork;
 mod network;
 mod stdout;
+mod volumes;
 
 use std::os::unix::fs::MetadataExt;
 use std::os::unix::net::UnixStream;
@@ -20,12 +22,12 @@ use firesteel_proto::frame;
 use serde::de::DeserializeOwned;
 
 use crate::calls::{
-    Call, CopyOptions, KernelRef, Launch, Original, Place, Started, Subject, Tools, receive_answer,
+    Call, Description, KernelRef, Launch, Original, Place, Started, Subject, Tools, receive_answer,
 };
 use crate::record::{Ending, Record, VmId};
 use crate::service::{Details, DiskUsage, SnapshotDetails};
 use crate::session::Session;
-use crate::spec::{Command, Resize, VmSpec};
+use crate::spec::{Command, Update, VmSpec};
 use crate::timings::Timings;
 use crate::{roles, service};
 
@@ -72,8 +74,17 @@ impl Engine {
 
     /// What it takes to start something that exists. With its memory, it needs no kernel.
     fn tools_for(&self, original: Original, cold: bool) -> Result<Tools> {
-        let (spec, has_memory) = self.call(Call::Describe(original))?;
-        if has_memory && !cold { Ok(Tools::none()) } else { self.tools(&spec) }
+        self.tools_to_start(&self.call(Call::Describe(original))?, cold)
+    }
+
+    fn tools_to_start(&self, it: &Description, cold: bool) -> Result<Tools> {
+        if it.has_memory && !cold { Ok(Tools::none()) } else { self.tools(&it.spec) }
+    }
+
+    /// Checks a new VM's spec, and lets it have the host paths in that.
+    fn admit(&self, spec: &VmSpec) -> Result<()> {
+        spec.check()?;
+        spec.mounts.host_paths().try_for_each(|(path, writable)| self.host.grant(path, writable))
     }
 
     fn launch(
@@ -95,7 +106,7 @@ impl Engine {
         attach: Option<WindowSize>,
         timings: &mut Timings,
     ) -> Result<(VmId, Session)> {
-        spec.check()?;
+        self.admit(&spec)?;
         let tools = self.tools(&spec)?;
         timings.end("find the kernel");
         let (started, session) = self.launch(Subject::New(spec.into()), tools, attach)?;
@@ -105,7 +116,7 @@ impl Engine {
 
     /// Records a VM without starting it. Its image must not be removed until this returns.
     pub fn create(&self, spec: VmSpec) -> Result<VmId> {
-        spec.check()?;
+        self.admit(&spec)?;
         self.call(Call::Create(spec.into()))
     }
 
@@ -171,9 +182,9 @@ impl Engine {
         self.call(Call::Wake(vm.into()))
     }
 
-    /// Changes a VM's size, now if it is running and for its later starts. One that sleeps wakes.
-    pub fn resize(&self, vm: &str, resize: Resize) -> Result<()> {
-        self.call(Call::Resize { vm: vm.into(), resize })
+    /// Changes a VM, now if it is running and for its later starts. One that sleeps wakes.
+    pub fn update(&self, vm: &str, update: Update) -> Result<()> {
+        self.call(Call::Update { vm: vm.into(), update })
     }
 
     /// Joins the workload from now on, and gives the command that it runs.
@@ -234,17 +245,6 @@ impl Engine {
         self.call(Call::RemoveSnapshot(name.into()))
     }
 
-    /// Starts `count` copies of a VM or a snapshot: all of them, or none.
-    pub fn fork(
-        &self,
-        original: Original,
-        count: usize,
-        options: CopyOptions,
-    ) -> Result<Vec<VmId>> {
-        let tools = self.tools_for(original.clone(), options.cold)?;
-        self.call(Call::Fork { original, count, options: options.into(), tools })
-    }
-
     /// Puts a VM back to a snapshot. Returns the name of a new snapshot of what that replaced.
     pub fn rollback(&self, vm: &str, snapshot: &str) -> Result<String> {
         self.call(Call::Rollback { vm: vm.into(), snapshot: snapshot.into() })
@@ -254,7 +254,8 @@ impl Engine {
         self.call_if_used(Call::DiskUsage)
     }
 
-    /// Deletes the cached snapshots of one image, or all of them. They are made again when needed.
+    /// Deletes the cached snapshots of one image, or all cached snapshots and code disks. They are
+    /// made again when needed.
     pub fn clear_cache(&self, image: Option<Digest>) -> Result<()> {
         self.call_if_used(Call::ClearCache(image))
     }

@@ -15,14 +15,14 @@ use firesteel_proto::agent::{self, Failure, Output, Request, Root};
 use firesteel_proto::channel::Handle;
 use firesteel_proto::frame::{self, Inbox};
 use firesteel_proto::vmm::{Command, Device, Extent, Machine, Origin, Report, Save, Shape, Size};
-use firesteel_proto::vmm::{SHELF_SLOT, STACK_SLOT, TAP_SLOT};
+use firesteel_proto::vmm::{DISK_SLOTS, STACK_SLOT, TAP_SLOT, Tops};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::fs::{MemfdFlags, memfd_create};
 
 use crate::calls::KernelRef;
 use crate::custody::Custody;
 use crate::folder::Folder;
-use crate::layers::{self, FileName, Layers, Memory};
+use crate::layers::{self, FileName, Memory};
 use crate::mounts::shelf::Bay;
 use crate::network::Cards;
 use crate::spec::{Rates, VmSpec};
@@ -32,13 +32,16 @@ use crate::vmm::{Vmm, printable};
 const VSOCK: u8 = 0;
 const RNG: u8 = 1;
 const IMAGE: u8 = 2;
-const DISK: u8 = 3;
+pub const DISK: u8 = 3;
 
 /// How long a guest may take to boot or to answer. A busy emulated host needs much of it.
 pub const PATIENCE: Duration = Duration::from_secs(120);
 
 /// How long the agent gets to kill a process before the host stops relying on it.
 pub const AGENT_GRACE: Duration = Duration::from_secs(10);
+
+/// The same, where it may have much to write out before it answers.
+pub const WRITING_GRACE: Duration = Duration::from_secs(60);
 
 /// The files that make up an image's device.
 pub struct ImageDevice {
@@ -68,8 +71,7 @@ impl ImageDevice {
     }
 }
 
-/// What a blank lacks: a root filesystem, and network cards.
-#[derive(Clone, Copy)]
+/// What a blank lacks: a root filesystem, network cards, and what is to be mounted.
 pub struct RootDevices<'a> {
     pub image: &'a ImageDevice,
     pub disk_size: ByteSize,
@@ -78,30 +80,20 @@ pub struct RootDevices<'a> {
     pub disk: &'a [FileName],
     pub durable: bool,
     pub cards: Cards,
-    /// In `folder`.
-    pub code: &'a [Bay],
+    pub attached: Vec<(u8, Device)>,
 }
 
 impl RootDevices<'_> {
     fn open(self) -> Result<Vec<(u8, Device)>> {
         let open = |path: &PathBuf| Ok(Handle::new(File::from(fs_err::File::open(path)?)));
         let files = self.image.files.iter().map(open).collect::<Result<_>>()?;
-        let (top, below) = self.disk.split_last().context("the VM has no disk")?;
-        let top = layers::open_top(self.folder, top)?;
-        let (size, below) = (self.disk_size, layers::open_sealed(self.folder, below)?);
         let mut devices = vec![
             (IMAGE, Device::Pmem { files, extents: self.image.extents.clone() }),
-            (DISK, Device::Block { size, below, top: Handle::new(top), durable: self.durable }),
+            (DISK, layers::device(self.folder, self.disk, self.disk_size, self.durable)?),
         ];
         devices.extend(self.cards.tap.then_some((TAP_SLOT, Device::TapCard)));
         devices.extend(self.cards.stack.then_some((STACK_SLOT, Device::StackCard)));
-        if !self.code.is_empty() {
-            let open = |bay: &Bay| Ok((bay.number, Handle::new(self.folder.read_file(&bay.file)?)));
-            devices.push((
-                SHELF_SLOT,
-                Device::Shelf(self.code.iter().map(open).collect::<Result<_>>()?),
-            ));
-        }
+        devices.extend(self.attached);
         Ok(devices)
     }
 }
@@ -113,6 +105,8 @@ pub struct Guest {
     size: Size,
     rates: Rates,
     cards: Cards,
+    /// The slots of its own disk, its volumes and its drives.
+    disks: Vec<u8>,
     /// The call that brings the balloon up. It stays open so that the agent gets to read it.
     balloon_call: Option<UnixStream>,
 }
@@ -191,11 +185,22 @@ impl Guest {
         let mut vmm = Vmm::spawn(custody.limits(shape, size))?;
         let kvm = fs_err::OpenOptions::new().read(true).write(true).open("/dev/kvm")?;
         let mut devices = vec![(VSOCK, Device::Vsock { listener }), (RNG, Device::Rng)];
+        let cards = root.as_ref().map_or(Cards::default(), |root| root.cards);
         devices.extend(root.map(RootDevices::open).transpose()?.into_iter().flatten());
+        let slots = devices.iter().map(|(slot, _)| *slot);
+        let disks = slots.filter(|slot| *slot == DISK || DISK_SLOTS.contains(slot)).collect();
         vmm.send(&Machine { kvm: Handle::new(File::from(kvm)), shape, origin, devices })?;
         vmm.answer()?;
-        let cards = root.map_or(Cards::default(), |root| root.cards);
-        Ok(Self { vmm, custody, shape, size, rates: Rates::default(), cards, balloon_call: None })
+        Ok(Self {
+            vmm,
+            custody,
+            shape,
+            size,
+            rates: Rates::default(),
+            cards,
+            disks,
+            balloon_call: None,
+        })
     }
 
     pub fn wait_until_readable(&mut self, socket: &UnixStream, deadline: Instant) -> Result<()> {
@@ -257,9 +262,8 @@ impl Guest {
     pub fn throttle(&mut self, rates: Rates) -> Result<()> {
         let old = std::mem::replace(&mut self.rates, rates);
         let cards = self.card_slots().into_iter().flatten().map(|slot| (slot, old.net, rates.net));
-        for (slot, old, rate) in
-            cards.chain([(DISK, old.disk, rates.disk), (RNG, old.rng, rates.rng)])
-        {
+        let disks = self.disks.iter().map(|&slot| (slot, old.disk, rates.disk));
+        for (slot, old, rate) in cards.chain(disks).chain([(RNG, old.rng, rates.rng)]) {
             if rate != old {
                 self.vmm.call(&Command::Throttle { slot, rate })?;
             }
@@ -289,22 +293,19 @@ impl Guest {
         self.ask(&Request::Prime(Root { slots, tap_card, stack_card })).map(drop)
     }
 
-    /// Saves the machine into `folder`, which has the `layers` that it runs on. Those of a disk end
-    /// with its top and a spare. Says whether the top was sealed, and the spare has taken its place.
+    /// Saves the machine into `folder`, which has the `last` memory that it was saved with or
+    /// restored from. Gives the slots of the disks that were sealed, whose spare is now their top.
     pub fn save(
         &mut self,
         folder: &Folder,
-        layers: &Layers,
+        last: Option<&Memory>,
+        tops: Vec<Tops>,
         most_runs: usize,
-    ) -> Result<(Memory, bool)> {
-        let below = layers.memory.as_ref().map_or(&[][..], |memory| &memory.layers);
+    ) -> Result<(Memory, Vec<u8>)> {
+        let below = last.map_or(&[][..], |memory| &memory.layers);
         let keep = layers::layers_to_keep(folder, below)?;
         let ((layer, memory), (machine, state)) =
             (layers::create_file(folder)?, layers::create_machine_file(folder)?);
-        let tops = |[top, spare]: &[FileName; 2]| {
-            let spare = layers::open_spare(folder, spare)?;
-            anyhow::Ok([folder.read_file(top)?, spare].map(Handle::new))
-        };
         let save = Save {
             pagemap: Handle::new(self.vmm.process.pagemap()?),
             state: Handle::new(state),
@@ -312,14 +313,20 @@ impl Guest {
             saved_memory: Handle::new(folder.read_file(&layer)?),
             keep,
             most_runs,
-            disk_tops: layers.disk.last_chunk().map(tops).transpose()?,
+            tops,
         };
-        let Report::Saved { disk_sealed } = self.vmm.call(&Command::Save(save))? else {
-            bail!("the VMM answered out of turn");
-        };
+        let sealed = self.seal(&Command::Save(save))?;
         let layers = [&below[..keep], &[layer]].concat();
         let (shape, agent, image_format) = (self.shape, agent::VERSION, firesteel_image::FORMAT);
         let (size, resolved) = (self.size, Vec::new());
-        Ok((Memory { shape, size, agent, image_format, machine, layers, resolved }, disk_sealed))
+        Ok((Memory { shape, size, agent, image_format, machine, layers, resolved }, sealed))
+    }
+
+    /// Gives the slots of the disks that `command` has sealed.
+    pub fn seal(&mut self, command: &Command) -> Result<Vec<u8>> {
+        match self.vmm.call(command)? {
+            Report::Sealed(slots) => Ok(slots),
+            _ => bail!("the VMM answered out of turn"),
+        }
     }
 }

@@ -2,6 +2,7 @@
 
 use anyhow::{Context, Result, ensure};
 use firesteel_proto::agent::Failure;
+use firesteel_proto::vmm::Device;
 
 use crate::cache::Cache;
 use crate::calls::{KernelRef, Place, Tools};
@@ -71,6 +72,7 @@ impl<'a> Ignition<'a> {
         &self,
         folder: &Folder,
         layers: &mut Layers,
+        attached: Vec<(u8, Device)>,
         durable: bool,
         timings: &mut Timings,
     ) -> Result<Guest> {
@@ -80,7 +82,7 @@ impl<'a> Ignition<'a> {
             Route::Primed => {
                 Layers { memory: layers.memory, disk: layers.disk, .. } =
                     self.cache()?.primed(timings)?.share_with(folder)?;
-                layers.disk.push(layers::create_file(folder)?.0);
+                layers::add_top(folder, &mut layers.disk)?;
             }
             Route::Blank => {
                 layers.memory = self.cache()?.blank(timings)?.share_with(folder)?.memory
@@ -98,8 +100,7 @@ impl<'a> Ignition<'a> {
             disk: &layers.disk,
             durable,
             cards: self.spec.network.mode.cards(),
-            // A boot must find only one disk, and a saved guest may be reading these already.
-            code: if self.route == Route::Cold { &[] } else { &layers.code },
+            attached,
         });
         let custody = Custody::new(self.spec.jailer, folder)?;
         let mut guest = match &layers.memory {
@@ -117,9 +118,6 @@ impl<'a> Ignition<'a> {
         if matches!(self.route, Route::Blank | Route::Cold) {
             guest.prime()?;
             timings.end("mount the image");
-        }
-        if self.route == Route::Cold {
-            guest.shelve(folder, &layers.code)?;
         }
         Ok(guest)
     }

@@ -1,5 +1,6 @@
 //! Layers as files in a folder.
 
+use std::collections::BTreeSet;
 use std::fs::File;
 use std::io::{self, IoSlice, IoSliceMut, Read, Seek, SeekFrom, Write};
 
@@ -8,7 +9,7 @@ use firesteel_layers::{Disk, Layer, Stack};
 use firesteel_net::gateway::Resolved;
 use firesteel_proto::ByteSize;
 use firesteel_proto::channel::Handle;
-use firesteel_proto::vmm::{Shape, Size};
+use firesteel_proto::vmm::{Device, Shape, Size, Tops};
 use rustix::fs::OFlags;
 use serde::{Deserialize, Serialize};
 
@@ -55,6 +56,17 @@ pub struct Layers {
     /// The code disks. Each is one sealed layer.
     #[serde(default)]
     pub code: Vec<Bay>,
+    /// For each of the spec's volumes. One that has no files is yet to be made, or is a named
+    /// volume that its own folder holds.
+    #[serde(default)]
+    pub volumes: Vec<Pile>,
+}
+
+/// A volume's layers, which are in order as those of [`Layers::disk`] are.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Pile {
+    pub size: ByteSize,
+    pub files: Vec<FileName>,
 }
 
 /// A saved machine, apart from its disk.
@@ -78,45 +90,88 @@ impl Layers {
     pub fn all(&self) -> impl Iterator<Item = &FileName> {
         let memory =
             self.memory.iter().flat_map(|memory| memory.layers.iter().chain([&memory.machine]));
-        memory.chain(&self.disk).chain(self.code.iter().map(|bay| &bay.file))
+        let volumes = self.volumes.iter().flat_map(|pile| &pile.files);
+        memory.chain(&self.disk).chain(self.code.iter().map(|bay| &bay.file)).chain(volumes)
     }
 
     pub fn saved_memory(&self) -> Result<&Memory> {
         self.memory.as_ref().context("the snapshot holds no memory")
     }
 
-    /// A VM's layers without its private top.
+    /// The layers and the size of each disk that has any. `own` is the size of the VM's own.
+    pub fn disks(&mut self, own: ByteSize) -> impl Iterator<Item = (&mut Vec<FileName>, ByteSize)> {
+        let volumes = self.volumes.iter_mut().map(|pile| (&mut pile.files, pile.size));
+        [(&mut self.disk, own)].into_iter().chain(volumes).filter(|(files, _)| !files.is_empty())
+    }
+
+    /// A VM's layers without its private tops.
     pub fn sealed(&self) -> Self {
-        Self {
-            memory: self.memory.clone(),
-            disk: self.disk[..self.disk.len().saturating_sub(1)].into(),
-            code: self.code.clone(),
-        }
+        let mut sealed = self.clone();
+        sealed.disks(ByteSize(0)).for_each(|(files, _)| drop(files.pop()));
+        sealed
+    }
+
+    /// The reverse of that.
+    pub fn add_tops(&mut self, folder: &Folder) -> Result<()> {
+        self.disks(ByteSize(0)).try_for_each(|(files, _)| add_top(folder, files))
     }
 
     pub fn link(&self, from: &Folder, to: &Folder) -> Result<()> {
-        self.all().try_for_each(|name| match from.link_into(name, to) {
-            Err(error) if io_kind(&error) == Some(io::ErrorKind::AlreadyExists) => Ok(()),
-            other => other,
-        })
+        link(self.all(), from, to)
     }
 
-    /// Like [`Self::link`], from the folder of a VM, whose VMM has written some of them.
     pub fn seal_and_link(&self, from: &Folder, to: &Folder) -> Result<()> {
-        self.all().try_for_each(|name| seal(from, name))?;
-        self.link(from, to)
+        seal_and_link(self.all(), from, to)
     }
 
     pub fn sync(&self, folder: &Folder) -> Result<()> {
         self.all().try_for_each(|name| folder.sync_file(name))
     }
 
-    /// Deletes every layer in `folder` but these.
     pub fn remove_others(&self, folder: &Folder) -> Result<()> {
-        let names = folder.names()?.into_iter().filter_map(|name| FileName::try_from(name).ok());
-        let mut others = names.filter(|name| !self.all().any(|kept| kept == name));
-        others.try_for_each(|name| folder.remove_file(&name))
+        remove_others(self.all(), folder)
     }
+}
+
+pub fn link<'a>(
+    names: impl IntoIterator<Item = &'a FileName>,
+    from: &Folder,
+    to: &Folder,
+) -> Result<()> {
+    names.into_iter().try_for_each(|name| match from.link_into(name, to) {
+        Err(error) if io_kind(&error) == Some(io::ErrorKind::AlreadyExists) => Ok(()),
+        other => other,
+    })
+}
+
+/// Like [`link`], from a folder where a VMM has written some of them.
+pub fn seal_and_link<'a>(
+    names: impl IntoIterator<Item = &'a FileName>,
+    from: &Folder,
+    to: &Folder,
+) -> Result<()> {
+    names.into_iter().try_for_each(|name| seal(from, name).and_then(|()| link([name], from, to)))
+}
+
+/// Deletes every layer in `folder` but those that are `kept`.
+pub fn remove_others<'a>(
+    kept: impl IntoIterator<Item = &'a FileName>,
+    folder: &Folder,
+) -> Result<()> {
+    let kept = BTreeSet::from_iter(kept);
+    let names = folder.names()?.into_iter().filter_map(|name| FileName::try_from(name).ok());
+    names.filter(|name| !kept.contains(name)).try_for_each(|name| folder.remove_file(&name))
+}
+
+pub fn add_top(folder: &Folder, disk: &mut Vec<FileName>) -> Result<()> {
+    create_file(folder).map(|(name, _)| disk.push(name))
+}
+
+/// A disk for a VMM. Its flushes reach the host's if `durable`.
+pub fn device(folder: &Folder, disk: &[FileName], size: ByteSize, durable: bool) -> Result<Device> {
+    let (top, below) = disk.split_last().context("the VM has no disk")?;
+    let top = Handle::new(open_top(folder, top)?);
+    Ok(Device::Block { size, below: open_sealed(folder, below)?, top, durable })
 }
 
 pub fn open_sealed(folder: &Folder, names: &[FileName]) -> Result<Vec<Handle>> {
@@ -142,11 +197,13 @@ pub fn open_top(folder: &Folder, name: &FileName) -> Result<File> {
     Ok(file)
 }
 
-/// Like [`open_top`], for a running VMM. It was offered this file before, and may have kept it.
-pub fn open_spare(folder: &Folder, name: &FileName) -> Result<File> {
-    let file = folder.open_file(name, OFlags::RDWR)?;
-    file.try_lock().context("the VMM has kept a file that it was to close")?;
-    Ok(file)
+/// For a running VMM to seal a disk whose layers end with its top and a spare.
+pub fn open_tops(slot: u8, folder: &Folder, disk: &[FileName]) -> Result<Tops> {
+    let [top, spare] = disk.last_chunk().context("the disk has no spare")?;
+    let new = folder.open_file(spare, OFlags::RDWR)?;
+    // It may have been offered this file before.
+    new.try_lock().context("the VMM has kept a file that it was to close")?;
+    Ok(Tops { slot, old: Handle::new(folder.read_file(top)?), new: Handle::new(new) })
 }
 
 /// Makes the disk of a VM that is not running whole, and says whether its top owns anything. A
@@ -159,6 +216,16 @@ pub fn settle(folder: &Folder, disk: &[FileName], size: ByteSize) -> Result<bool
             layer.sync().context("cannot write the VM's disk")?;
             changed = !layer.owned().is_empty();
         }
+    }
+    Ok(changed)
+}
+
+/// Gives a disk that no VMM has an empty top, unless it has one. Says whether that took a change.
+pub fn seal_at_rest(folder: &Folder, disk: &mut Vec<FileName>, size: ByteSize) -> Result<bool> {
+    let changed = settle(folder, disk, size)?;
+    if changed {
+        *disk = compact(folder, disk, size)?.unwrap_or_else(|| disk.clone());
+        add_top(folder, disk)?;
     }
     Ok(changed)
 }

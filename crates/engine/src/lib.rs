@@ -15,10 +15,12 @@ mod guest;
 pub mod hostile;
 mod ignition;
 mod keeper;
+mod keepers;
 mod layers;
 mod log;
 mod mounts;
 mod network;
+mod outside;
 mod record;
 mod roles;
 #[cfg(test)]
@@ -33,16 +35,20 @@ mod timings;
 mod vm;
 mod vmm;
 
-pub use calls::{CopyOptions, Original};
+pub use calls::{CopyOptions, Original, VolumeSource};
 pub use client::{CopyFiles, Engine};
-pub use mounts::{CodeDisk, DiskChange, MountSpec};
+pub use mounts::volume::DEFAULT_SIZE as DEFAULT_VOLUME_SIZE;
+pub use mounts::{
+    CodeDisk, DiskChange, Drive, HostPaths, MountChanges, MountSpec, Share, VolumeMount,
+};
 pub use network::{
     NetChanges, NetMode, NetSpec, Network, NetworkDetails, OwnTap, PolicyChanges, Reach,
 };
+pub use outside::serve as serve_outside;
 pub use record::{Ending, Record, Status, VmId};
 pub use roles::role;
-pub use service::{Details, DiskUsage, Share, SnapshotDetails, Usage};
+pub use service::{Details, DiskUsage, Room, SnapshotDetails, Usage, VolumeDetails};
 pub use session::{Session, SessionInput, Stream};
 pub use snapshot::{Manifest, Source};
-pub use spec::{Command, ImageRef, Jailer, RateChanges, Rates, Resize, VmSpec};
+pub use spec::{Command, ImageRef, Jailer, RateChanges, Rates, Update, VmSpec};
 pub use timings::Timings;

@@ -4,13 +4,14 @@ use std::fmt;
 use std::time::SystemTime;
 
 use firesteel_proto::agent::{Exit, Failure, FailureKind, Identity, Output};
+use firesteel_proto::random;
 use serde::{Deserialize, Serialize};
 
 use crate::folder::Document;
 use crate::layers::Layers;
 use crate::network::Reach;
 use crate::spec::VmSpec;
-use crate::state::{random, random_hex};
+use crate::state::random_hex;
 
 /// The exit code of a process that was killed.
 pub const KILLED: u8 = 137;
@@ -150,6 +151,11 @@ impl Record {
         matches!(self.status, Status::Running | Status::Paused)
     }
 
+    /// Whether its workload is running, or will carry on when it is resumed or woken.
+    pub fn has_processes(&self) -> bool {
+        self.is_live() || self.status == Status::Asleep
+    }
+
     /// What the guest is to take on, as of now.
     pub(crate) fn identity(&self) -> anyhow::Result<Identity> {
         let (network, addresses) = (&self.spec.network, self.reach.addresses());
@@ -157,7 +163,10 @@ impl Record {
             hosts: network.hosts_file(self.hostname(), &addresses),
             resolver: network.resolver_file(),
             addresses,
-            mounts: self.spec.mounts.in_guest(&self.layers.code)?,
+            mounts: self
+                .spec
+                .mounts
+                .in_guest(&self.layers.code, self.spec.command.user.as_deref())?,
             entropy: random(),
             now: SystemTime::UNIX_EPOCH.elapsed()?,
             hostname: self.hostname().into(),

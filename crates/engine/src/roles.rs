@@ -11,6 +11,7 @@ use crate::{keeper, service};
 
 pub const KEEPER: &str = "--as-keeper";
 pub const VMM: &str = "--as-vmm";
+pub const FILE_SERVER: &str = "--as-file-server";
 pub const SWITCH: &str = "--as-switch";
 pub const SERVICE: &str = "--as-service";
 
@@ -23,6 +24,7 @@ pub fn role(argument: &OsStr) -> Option<Result<()>> {
             keeper::serve(socket)
         },
         VMM => |socket| firesteel_vmm::serve(&socket),
+        FILE_SERVER => |socket| firesteel_share::serve(&socket),
         SWITCH => |listener| {
             setsid()?;
             firesteel_net::switch::serve(&OwnedFd::from(listener).into())

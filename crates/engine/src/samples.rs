@@ -10,6 +10,7 @@ use firesteel_proto::mounts::{Content, Format};
 
 use crate::export::{envelope, machine, read_description};
 use crate::folder::{Folder, parse};
+use crate::mounts::volume::VolumeRecord;
 use crate::{Manifest, NetMode, Network, Record, Status, VmSpec};
 
 fn check_spec(spec: &VmSpec) {
@@ -56,6 +57,20 @@ fn a_vm_with_mounts_opens_and_finds_the_changes_to_its_code_disk() {
     assert_eq!(mounts.list[1].content, Content::Disk { bay: 3, format: Format::Erofs, changes });
     assert!(mounts.read_only_root && mounts.list[0].target == "/run");
     assert_eq!(&**record.layers.all().last().unwrap(), "0f.layer");
+}
+
+#[test]
+fn a_volume_of_format_1_opens_and_so_does_a_vm_with_it() {
+    let VolumeRecord { pile, .. } = parse(include_bytes!("../samples/volume-1.json")).unwrap();
+    assert_eq!((pile.size, &*pile.files[1]), (ByteSize::mib(32), "0b.layer"));
+    let Record { spec, layers, .. } =
+        parse(include_bytes!("../samples/vm-1-volumes.json")).unwrap();
+    check_spec(&spec);
+    assert!(spec.mounts.volumes.iter().map(|volume| volume.writes()).eq([Some("data"), None]));
+    assert!(
+        spec.mounts.host_paths().eq([("/home/src".as_ref(), false), ("/disk.img".as_ref(), true)])
+    );
+    assert_eq!(&**layers.all().last().unwrap(), "1a.layer");
 }
 
 #[test]

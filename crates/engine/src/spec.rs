@@ -103,7 +103,7 @@ pub struct ImageRef {
 
 /// A change to a VM's size, rates, policy or code disks. What it does not name stays.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub struct Resize {
+pub struct Update {
     pub vcpus: Option<u8>,
     pub memory: Option<ByteSize>,
     pub balloon: Option<ByteSize>,
@@ -112,7 +112,7 @@ pub struct Resize {
     pub disks: Vec<DiskChange>,
 }
 
-impl Resize {
+impl Update {
     pub(crate) fn applied_to(&self, spec: &VmSpec) -> Result<VmSpec> {
         let vcpus = self.vcpus.unwrap_or(spec.vcpus);
         let mut spec = VmSpec {

@@ -1,4 +1,4 @@
-//! The state folder: one subfolder for each VM, snapshot, cached snapshot and private network.
+//! The state folder: one subfolder for each VM, snapshot, cached snapshot, network and volume.
 //!
 //! Such a folder is put together in `tmp` and appears under its name by one rename, and it leaves
 //! the same way. Whoever works on it holds its `flock`, so one in `tmp` that is not locked was left
@@ -10,8 +10,8 @@ use std::ops::Deref;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
+use firesteel_proto::random;
 use rustix::fs::{CWD, RenameFlags, renameat_with};
-use rustix::rand::{GetRandomFlags, getrandom};
 
 use crate::folder::{Folder, if_found, names_in};
 
@@ -21,11 +21,13 @@ pub enum Area {
     Snapshots,
     Cache,
     Networks,
+    Volumes,
     Tmp,
 }
 
 impl Area {
-    const ALL: [Self; 5] = [Self::Vms, Self::Snapshots, Self::Cache, Self::Networks, Self::Tmp];
+    const ALL: [Self; 6] =
+        [Self::Vms, Self::Snapshots, Self::Cache, Self::Networks, Self::Volumes, Self::Tmp];
 
     fn name(self) -> &'static str {
         match self {
@@ -33,15 +35,10 @@ impl Area {
             Self::Snapshots => "snapshots",
             Self::Cache => "cache",
             Self::Networks => "networks",
+            Self::Volumes => "volumes",
             Self::Tmp => "tmp",
         }
     }
-}
-
-pub fn random<const N: usize>() -> [u8; N] {
-    let mut bytes = [0; N];
-    getrandom(&mut bytes[..], GetRandomFlags::empty()).expect("Linux has getrandom");
-    bytes
 }
 
 /// Up to 32 random hexadecimal digits.

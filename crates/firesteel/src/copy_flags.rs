@@ -3,8 +3,10 @@
 use std::io::{self, Write};
 use std::process::ExitCode;
 
-use anyhow::Result;
-use firesteel_engine::{CopyOptions, DiskChange, Original, Resize};
+use anyhow::{Result, ensure};
+use firesteel_engine::{
+    CopyOptions, DiskChange, HostPaths, MountChanges, MountSpec, Original, Update,
+};
 use firesteel_proto::ByteSize;
 
 use crate::jailer_flag::JailerFlag;
@@ -12,6 +14,7 @@ use crate::labels::Labels;
 use crate::mount_flags::{DISK_FORM, DiskFlag};
 use crate::network_flags::{OwnFlags, PolicyFlags};
 use crate::rate_flags::RateFlags;
+use crate::storage_flags::StorageFlags;
 
 #[derive(clap::Args)]
 pub struct CopyFlags {
@@ -36,6 +39,11 @@ pub struct CopyFlags {
     #[arg(long, value_name = DISK_FORM)]
     code_disk: Vec<DiskFlag>,
     #[command(flatten)]
+    storage: StorageFlags,
+    /// What it gets of the shared folders and drives that the original can write
+    #[arg(long, value_name = "CHOICE")]
+    host_paths: Option<Choice>,
+    #[command(flatten)]
     network: OwnFlags,
     #[command(flatten)]
     policy: PolicyFlags,
@@ -45,17 +53,35 @@ pub struct CopyFlags {
     jailer: JailerFlag,
 }
 
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Choice {
+    /// The same ones
+    Share,
+    /// The same ones, read-only
+    Ro,
+    /// Copies, made beside them as PATH.NAME, which stay until you remove them
+    Copy,
+}
+
 impl CopyFlags {
     pub fn start(self, original: Original, count: usize) -> Result<ExitCode> {
         let disks = self.code_disk.iter().map(|flag| flag.store().map(DiskChange::Put));
+        let MountSpec { volumes, shares, drives, tmpfs, .. } = self.storage.spec()?;
+        ensure!(tmpfs.is_empty(), "a copy cannot gain a tmpfs");
+        let host_paths = self.host_paths.map(|choice| match choice {
+            Choice::Share => HostPaths::Share,
+            Choice::Ro => HostPaths::ReadOnly,
+            Choice::Copy => HostPaths::Copy,
+        });
         let options = CopyOptions {
+            mounts: MountChanges { host_paths, volumes, shares, drives },
             labels: self.labels.map(),
             name: self.name,
             remove: self.rm,
             cold: self.cold,
             jailer: self.jailer.get(),
             network: self.network.changes()?,
-            resize: Resize {
+            update: Update {
                 policy: self.policy.changes(),
                 vcpus: self.cpus,
                 memory: self.memory,

@@ -1,14 +1,43 @@
-//! VMs, snapshots and networks as the commands print them. The JSON here is part of the interface.
+//! VMs, snapshots, networks and volumes as the commands print them. The JSON here is part of the interface.
 
 use std::io::{self, Write};
 use std::process::ExitCode;
 use std::time::SystemTime;
 
 use anyhow::Result;
-use firesteel_engine::{Details, NetworkDetails, Record, SnapshotDetails, Status, VmSpec};
+use firesteel_engine::{
+    Details, NetworkDetails, Record, SnapshotDetails, Status, VmSpec, VolumeDetails,
+};
 use firesteel_net::gateway::Refusal;
 use firesteel_net::port::Published;
 use serde_json::{Value, json};
+
+#[derive(clap::Args)]
+pub struct Form {
+    /// Print a JSON array with one object for each
+    #[arg(long)]
+    json: bool,
+    /// Print only names
+    #[arg(short, long, conflicts_with = "json")]
+    quiet: bool,
+}
+
+impl Form {
+    /// Each row starts with its name.
+    pub fn print<T, const N: usize>(
+        &self,
+        all: &[T],
+        object: fn(&T) -> Value,
+        heading: [&str; N],
+        row: fn(&T) -> [String; N],
+    ) -> Result<ExitCode> {
+        match self {
+            Self { json: true, .. } => print_json(all.iter().map(object)),
+            Self { quiet: true, .. } => print_lines(all.iter().map(|it| row(it)[0].clone())),
+            _ => print_table(heading, all.iter().map(row)),
+        }
+    }
+}
 
 fn print(text: &str) -> Result<ExitCode> {
     io::stdout().write_all(text.as_bytes())?;
@@ -105,6 +134,9 @@ pub fn details(details: &Details) -> Value {
         "net_pps": rates.net.requests,
         "network": connectivity(record),
         "code_disks": mounts.disks,
+        "volumes": mounts.volumes,
+        "shares": mounts.shares,
+        "drives": mounts.drives,
         "tmpfs": serde_json::Map::from_iter(mounts.tmpfs.iter().map(|(at, it)| (at.clone(), json!(it)))),
         "read_only": mounts.read_only_root,
         "shm_size": mounts.shm_size,
@@ -160,6 +192,20 @@ pub fn refusal(Refusal { protocol, destination, name, objection, count, last }: 
 
 pub fn network(NetworkDetails { name, network, vms }: &NetworkDetails) -> Value {
     json!({ "name": name, "subnet": network.subnet, "created": time(network.created), "vms": vms })
+}
+
+pub fn volume(
+    VolumeDetails { name, created, capacity, files, vms, writer }: &VolumeDetails,
+) -> Value {
+    json!({
+        "name": name,
+        "created": time(*created),
+        "capacity": capacity,
+        "size": files.size,
+        "unique": files.unique,
+        "vms": vms,
+        "writer": writer,
+    })
 }
 
 pub fn snapshot(SnapshotDetails { name, manifest, files }: &SnapshotDetails) -> Value {

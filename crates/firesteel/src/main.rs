@@ -14,6 +14,7 @@ mod process_flags;
 mod rate_flags;
 mod signals;
 mod stdio;
+mod storage_flags;
 mod table;
 mod vm_flags;
 

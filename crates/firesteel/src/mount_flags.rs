@@ -5,13 +5,18 @@ use std::str::FromStr;
 
 use anyhow::{Context, Result, bail};
 use firesteel_engine::{CodeDisk, MountSpec};
+use firesteel_image::Settings;
 use firesteel_proto::ByteSize;
 use firesteel_proto::mounts::Tmpfs;
+
+use crate::storage_flags::StorageFlags;
 
 pub const DISK_FORM: &str = "SOURCE:MOUNT[:ro|rw]";
 
 #[derive(clap::Args)]
 pub struct MountFlags {
+    #[command(flatten)]
+    storage: StorageFlags,
     /// Mount an ext4 or EROFS image, or a packed copy of a folder; read-only unless `rw`
     #[arg(long, value_name = DISK_FORM)]
     code_disk: Vec<DiskFlag>,
@@ -27,13 +32,13 @@ pub struct MountFlags {
 }
 
 impl MountFlags {
-    pub fn spec(&self) -> Result<MountSpec> {
-        Ok(MountSpec {
-            disks: self.code_disk.iter().map(DiskFlag::store).collect::<Result<_>>()?,
-            tmpfs: self.tmpfs.clone(),
-            read_only_root: self.read_only,
-            shm_size: self.shm_size,
-        })
+    pub fn spec(&self, image: &Settings) -> Result<MountSpec> {
+        let mut spec = self.storage.spec()?;
+        spec.disks = self.code_disk.iter().map(DiskFlag::store).collect::<Result<_>>()?;
+        spec.tmpfs.extend(self.tmpfs.iter().cloned());
+        (spec.read_only_root, spec.shm_size) = (self.read_only, self.shm_size);
+        spec.add_image_volumes(image.volumes.keys());
+        Ok(spec)
     }
 }
 
@@ -66,8 +71,13 @@ impl FromStr for DiskFlag {
 }
 
 /// Without repeated or trailing slashes.
-fn tidy(path: &str) -> String {
+pub fn tidy(path: &str) -> String {
     PathBuf::from_iter(Path::new(path).components()).display().to_string()
+}
+
+pub fn mode(text: &str) -> Result<u16> {
+    let bits = u16::from_str_radix(text, 8).ok().filter(|&bits| bits <= 0o7777);
+    bits.context("a mode is up to four octal digits")
 }
 
 fn tmpfs(text: &str) -> Result<(String, Tmpfs)> {
@@ -84,10 +94,7 @@ fn tmpfs(text: &str) -> Result<(String, Tmpfs)> {
             }
             (_, Some(("uid", number))) => tmpfs.uid = number.parse()?,
             (_, Some(("gid", number))) => tmpfs.gid = number.parse()?,
-            (_, Some(("mode", mode))) => {
-                let bits = u16::from_str_radix(mode, 8).ok().filter(|&bits| bits <= 0o7777);
-                tmpfs.mode = Some(bits.context("a mode is up to four octal digits")?);
-            }
+            (_, Some(("mode", text))) => tmpfs.mode = Some(mode(text)?),
             _ => bail!("a tmpfs has no option {option:?}"),
         }
     }

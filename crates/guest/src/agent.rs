@@ -16,7 +16,8 @@ use crate::children::{self, Children};
 use crate::job::Job;
 use crate::link::Link;
 use crate::machine::Machine;
-use crate::{devices, resize, vsock};
+use crate::volume::Volume;
+use crate::{devices, ext4, resize, vsock};
 
 /// One request. Its job outlives its link, since no connection survives a restore.
 struct Session {
@@ -209,11 +210,32 @@ fn begin(request: Request, link: &mut Link, machine: &mut Machine) -> io::Result
         Request::Resize { slots, size } => machine.resize(&slots, size).map(|()| None),
         Request::Mount(mounts) => machine.mount(&mounts).map(|()| None),
         Request::Release(bay) => machine.release(bay).map(|()| None),
+        Request::Sync => {
+            rustix::fs::sync();
+            Ok(None)
+        }
+        Request::Grow { slot, size } => {
+            machine.volume(&slot).and_then(|it| it.grow(size.0)).map(|()| None)
+        }
+        Request::Hold(slot) => return hold(machine.volume(&slot), link).map(|()| None),
         Request::Changes => return crate::changes::answer(machine.disk(), link).map(|()| None),
         Request::Thaw { .. } => Err(anyhow!("the VM is being thawed already")),
     };
     match begun {
         Ok(Some(job)) => link.push(&Output::Started).map(|()| Some(job)),
         other => link.answer(other.map(|_| Output::Done)).map(|()| None),
+    }
+}
+
+/// The agent waits here, since any other work of its own could come to wait for the volume.
+fn hold(volume: Result<&Volume>, link: &mut Link) -> io::Result<()> {
+    match volume
+        .and_then(|it| ext4::freeze(&it.top).context("cannot write out the volume").map(|()| it))
+    {
+        Ok(volume) => {
+            let held = link.answer(Ok(Output::Done)).and_then(|()| link.wait_for_hang_up());
+            ext4::thaw(&volume.top).and(held)
+        }
+        Err(error) => link.answer(Err(error)),
     }
 }

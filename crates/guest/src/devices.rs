@@ -1,5 +1,6 @@
 //! Brings up devices that the host has put into placeholder slots since boot.
 
+use std::fs::{self, File};
 use std::os::fd::OwnedFd;
 use std::path::Path;
 use std::time::Duration;
@@ -39,9 +40,25 @@ pub fn wait_for<T>(name: &str, mut find: impl FnMut() -> Option<T>) -> Result<T>
     }
 }
 
+/// Brings up the disk in `slot`, and opens it in `dev`, the kernel's own folder. Gives its path too.
+pub fn open_disk(slot: &str, dev: &str) -> Result<(File, String)> {
+    bind(slot)?;
+    let names = |folder: &str| {
+        let entries = fs::read_dir(folder).into_iter().flatten().flatten();
+        entries.flat_map(|entry| entry.file_name().into_string())
+    };
+    let open = || {
+        let place = format!("/sys/bus/platform/devices/{slot}");
+        let device = names(&place).find(|name| name.starts_with("virtio"))?;
+        let path = format!("{dev}/{}", names(&format!("{place}/{device}/block")).next()?);
+        Some((File::open(&path).ok()?, path))
+    };
+    open().map_or_else(|| wait_for("the disk", open), Ok)
+}
+
 /// Waits until the disk at `node` can be opened.
 pub fn wait_for_disk(node: &str) -> Result<()> {
-    wait_for(node, || std::fs::File::open(node).ok().map(drop))
+    wait_for(node, || File::open(node).ok().map(drop))
 }
 
 fn subscribe() -> rustix::io::Result<OwnedFd> {

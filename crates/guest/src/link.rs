@@ -1,4 +1,4 @@
-//! One connection from the host. Only [`Link::send`] blocks.
+//! One connection from the host. Only two of its calls block, and they say so.
 
 use std::fs::File;
 use std::io::{self, ErrorKind};
@@ -127,6 +127,14 @@ impl Link {
             self.flush()?;
         }
         Ok(())
+    }
+
+    /// Sends a short answer, and holds the agent up until the host has hung up.
+    pub fn wait_for_hang_up(&mut self) -> io::Result<()> {
+        self.flush()?;
+        let Some(socket) = &self.socket else { return Ok(()) };
+        Ok(rustix::io::retry_on_intr(|| poll(&mut [PollFd::new(socket, PollFlags::RDHUP)], None))
+            .map(drop)?)
     }
 
     pub fn is_flushed(&self) -> bool {

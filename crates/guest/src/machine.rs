@@ -20,6 +20,7 @@ use crate::mounts::Table;
 use crate::network::Cards;
 use crate::resize::Resizer;
 use crate::rootfs::{self, Disk};
+use crate::volume::Volume;
 use crate::{cgroup, children};
 
 #[derive(Default)]
@@ -150,6 +151,10 @@ impl Machine {
         self.running()?.mounts.release(bay)
     }
 
+    pub fn volume(&mut self, slot: &str) -> Result<&Volume> {
+        self.running()?.mounts.volume(slot)
+    }
+
     pub fn is_frozen(&self) -> bool {
         self.frozen
     }
@@ -177,8 +182,10 @@ impl Machine {
 
     /// Leaves the VM so that the host can kill it. Every process must have ended or been killed.
     pub fn finish(&self) -> Result<()> {
-        let Some(primed) = self.primed.as_ref().filter(|_| self.keep_disk) else { return Ok(()) };
+        let is_kept = |primed: &&Primed| self.keep_disk || primed.mounts.outlive;
+        let Some(primed) = self.primed.as_ref().filter(is_kept) else { return Ok(()) };
         children::wait_for_all();
-        primed.disk.seal()
+        let others = primed.mounts.seal();
+        if self.keep_disk { primed.disk.seal().and(others) } else { others }
     }
 }

@@ -13,7 +13,9 @@ mod changes;
 mod children;
 mod copy;
 mod devices;
+mod drives;
 mod emulated;
+mod ext4;
 mod identity;
 mod job;
 mod launch;
@@ -25,6 +27,7 @@ mod resize;
 mod rootfs;
 mod shelf;
 mod stdio;
+mod volume;
 mod vsock;
 
 use std::process::ExitCode;

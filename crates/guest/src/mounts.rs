@@ -4,24 +4,37 @@ use std::ffi::CString;
 use std::fs;
 use std::io::{self, ErrorKind};
 use std::os::fd::OwnedFd;
+use std::os::unix::fs::{MetadataExt, chown};
+use std::path::Path;
 
 use anyhow::{Context, Result, bail};
-use firesteel_proto::mounts::{Content, Format, Mount, Mounts, Tmpfs};
-use rustix::fs::CWD;
+use firesteel_proto::mounts::{Content, Format, Mount, Mounts, SHARES_TAG, Tmpfs};
+use rustix::fs::{CWD, FileType, fstat};
 use rustix::io::Errno;
 use rustix::mount::{
     self, FsMountFlags, FsOpenFlags, MountAttrFlags, MountFlags, MoveMountFlags, OpenTreeFlags,
     UnmountFlags,
 };
 
-use crate::boot::DATA_ONLY;
+use crate::accounts::{Accounts, User};
+use crate::boot::{self, DATA_ONLY};
 use crate::rootfs::{self, Disk, path_of};
 use crate::shelf::Shelf;
+use crate::volume::Volume;
+use crate::{devices, drives, ext4};
+
+/// How much of a shared file the guest reads ahead, in KiB: the most that one request holds.
+const READ_AHEAD: &str = "1024";
 
 #[derive(Default)]
 pub struct Table {
     list: Vec<Mount>,
     shelf: Option<Shelf>,
+    volumes: Vec<Volume>,
+    has_shares: bool,
+    has_drives: bool,
+    /// Whether some disk must be written out even if the VM's own need not.
+    pub outlive: bool,
     /// A writable view of a root that is read-only, in which mount points are made.
     writable_root: Option<OwnedFd>,
 }
@@ -33,12 +46,15 @@ impl Table {
             mount::mount_remount("/dev/shm", DATA_ONLY, CString::new(format!("size={}", size.0))?)
                 .context("cannot set the size of /dev/shm")?;
         }
+        for slot in &wanted.drives {
+            drives::add(slot, &disk.dev(), &user(wanted)?).context("cannot add a drive")?;
+            self.has_drives = true;
+        }
         self.change(disk, wanted)?;
         if wanted.read_only_root {
             // Starting the process tells of a failure.
             let _ = fs::create_dir_all(workdir);
-            let clone = OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC;
-            self.writable_root = Some(mount::open_tree(CWD, "/", clone)?);
+            self.writable_root = Some(view_of("/")?);
             mount::mount_remount("/", MountFlags::BIND | MountFlags::RDONLY, c"")
                 .context("cannot make the root filesystem read-only")?;
         }
@@ -47,6 +63,7 @@ impl Table {
 
     /// Each mount is changed whole or not at all.
     pub fn change(&mut self, disk: &Disk, wanted: &Mounts) -> Result<()> {
+        self.outlive = wanted.outlive;
         let is_wanted = |old: &Mount| wanted.list.iter().any(|new| new.target == old.target);
         while let Some(at) = self.list.iter().rposition(|old| !is_wanted(old)) {
             let target = &self.list[at].target;
@@ -60,8 +77,7 @@ impl Table {
         for new in &wanted.list {
             if !self.list.contains(new) {
                 let old = self.list.iter().position(|old| old.target == new.target);
-                self.open(disk, &new.content, wanted.shelf.as_deref())
-                    .and_then(|tree| self.put(tree, &new.target, old.is_some()))
+                self.mount(disk, new, wanted, old.is_some())
                     .with_context(|| format!("cannot mount {}", new.target))?;
                 match old {
                     Some(at) => self.list[at] = new.clone(),
@@ -76,22 +92,82 @@ impl Table {
         self.shelf.as_mut().map_or(Ok(()), |shelf| shelf.release(bay))
     }
 
-    /// Gives a mount that is in no place yet.
-    fn open(&mut self, disk: &Disk, content: &Content, slot: Option<&str>) -> Result<OwnedFd> {
-        let (bay, format, changes) = match content {
-            Content::Tmpfs(settings) => return Ok(tmpfs(settings)?),
-            Content::Disk { bay, format, changes } => (*bay, format, changes),
+    pub fn volume(&self, slot: &str) -> Result<&Volume> {
+        self.volumes.iter().find(|volume| volume.slot == slot).context("the volume is not mounted")
+    }
+
+    /// Leaves the volumes and drives so that the host can kill the VM. No write follows.
+    pub fn seal(&self) -> Result<()> {
+        if self.has_drives {
+            rustix::fs::sync();
+        }
+        let frozen = Vec::from_iter(self.volumes.iter().map(|volume| ext4::freeze(&volume.top)));
+        frozen.into_iter().collect::<io::Result<()>>().context("cannot write out a volume")
+    }
+
+    fn mount(&mut self, disk: &Disk, new: &Mount, wanted: &Mounts, replaces: bool) -> Result<()> {
+        let target = &*new.target;
+        let (path, writable) = match &new.content {
+            Content::Tmpfs(settings) => return self.put(tmpfs(settings)?, target, replaces),
+            Content::Disk { bay, format, changes } => {
+                let tree = self.open_code(disk, wanted, *bay, *format, changes.as_deref())?;
+                return self.put(tree, target, replaces);
+            }
+            Content::Share { writable, .. } if replaces => {
+                // While a file is open for writing this fails, and the host refuses the writes.
+                let _ = set_writable(target, *writable);
+                return Ok(());
+            }
+            Content::Share { number, writable } => {
+                (format!("{}/{number}", self.shares(disk, wanted)?), *writable)
+            }
+            Content::Volume { slot, writable, seed } => {
+                let volume = self.volumes.push_mut(Volume::mount(slot, disk)?);
+                (volume.data(disk, seed.then_some(target), || user(wanted))?, *writable)
+            }
         };
+        self.put(view_of(&path)?, target, replaces)?;
+        if writable { Ok(()) } else { Ok(set_writable(target, false)?) }
+    }
+
+    /// The path of the root of virtio-fs.
+    fn shares(&mut self, disk: &Disk, wanted: &Mounts) -> Result<String> {
+        let place = disk.outside() + "/shares";
+        if !self.has_shares {
+            devices::bind(wanted.shares.as_deref().context("it has no file server")?)?;
+            boot::mount(SHARES_TAG, &place, "virtiofs", MountFlags::NODEV, c"")?;
+            let user = user(wanted)?;
+            // The server takes this for the owner of the host user's files.
+            chown(&place, Some(user.uid), Some(user.gid))?;
+            let minor = rustix::fs::minor(fs::metadata(&place)?.dev());
+            boot::write(&format!("/sys/class/bdi/0:{minor}/read_ahead_kb"), READ_AHEAD)?;
+            self.has_shares = true;
+        }
+        Ok(place)
+    }
+
+    /// Gives a mount that is in no place yet.
+    fn open_code(
+        &mut self,
+        disk: &Disk,
+        wanted: &Mounts,
+        bay: u8,
+        format: Format,
+        changes: Option<&str>,
+    ) -> Result<OwnedFd> {
         let shelf = match &mut self.shelf {
             Some(shelf) => shelf,
-            none => none.insert(Shelf::open(slot.context("it has no shelf")?, &disk.outside())?),
+            none => none.insert(Shelf::open(
+                wanted.shelf.as_deref().context("it has no shelf")?,
+                &disk.dev(),
+            )?),
         };
-        let kind = if *format == Format::Erofs { "erofs" } else { "ext4" };
+        let kind = if format == Format::Erofs { "erofs" } else { "ext4" };
         let options = [("source", shelf.device(bay)?), ("ro", String::new())];
         let attributes = MountAttrFlags::MOUNT_ATTR_RDONLY | MountAttrFlags::MOUNT_ATTR_NODEV;
         let tree = create(kind, options, attributes)
             .with_context(|| format!("Linux does not take the disk as {kind}"))?;
-        changes.as_ref().map_or(Ok(tree.try_clone()?), |name| overlay(disk, &tree, name))
+        changes.map_or(Ok(tree.try_clone()?), |name| overlay(disk, &tree, name))
     }
 
     fn put(&self, tree: OwnedFd, target: &str, replaces: bool) -> Result<()> {
@@ -101,14 +177,43 @@ impl Table {
             mount::move_mount(tree, "", CWD, target, flags | MoveMountFlags::MOVE_MOUNT_BENEATH)?;
             return Ok(mount::unmount(target, UnmountFlags::DETACH)?);
         }
-        match (fs::create_dir_all(target), &self.writable_root) {
+        let is_folder = FileType::from_raw_mode(fstat(&tree)?.st_mode) == FileType::Directory;
+        match (make_point(target, is_folder), &self.writable_root) {
             (Err(error), Some(root)) if error.kind() == ErrorKind::ReadOnlyFilesystem => {
-                fs::create_dir_all(path_of(root) + target)?;
+                make_point(&(path_of(root) + target), is_folder)?;
             }
-            (Err(error), _) if error.kind() == ErrorKind::AlreadyExists => bail!("it is no folder"),
             (made, _) => made?,
         }
         Ok(mount::move_mount(tree, "", CWD, target, flags)?)
+    }
+}
+
+fn user(wanted: &Mounts) -> Result<User> {
+    Accounts::read()?.resolve(&wanted.user)
+}
+
+/// Gives a mount of what is at `path`, which is in no place yet.
+fn view_of(path: &str) -> rustix::io::Result<OwnedFd> {
+    mount::open_tree(CWD, path, OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC)
+}
+
+fn set_writable(target: &str, writable: bool) -> rustix::io::Result<()> {
+    let mut flags = MountFlags::BIND | MountFlags::NODEV;
+    flags.set(MountFlags::RDONLY, !writable);
+    mount::mount_remount(target, flags, c"")
+}
+
+fn make_point(path: &str, is_folder: bool) -> io::Result<()> {
+    match fs::metadata(path) {
+        Ok(found) if found.is_dir() == is_folder => Ok(()),
+        Ok(_) => {
+            Err(io::Error::other(if is_folder { "it is no folder" } else { "it is a folder" }))
+        }
+        Err(_) if is_folder => fs::create_dir_all(path),
+        Err(_) => {
+            Path::new(path).parent().map_or(Ok(()), fs::create_dir_all)?;
+            fs::File::create(path).map(drop)
+        }
     }
 }
 

@@ -1,5 +1,4 @@
 //! Builds the workload's root filesystem, and moves PID 1 into it.
-#![allow(unsafe_code, reason = "rustix has no FIFREEZE")]
 
 use std::fs::{self, File, Permissions};
 use std::io::{self, ErrorKind};
@@ -13,8 +12,8 @@ use rustix::fs::{CWD, FileType, Mode, makedev, mknodat};
 use rustix::mount::{MountFlags, mount_bind, mount_move};
 use rustix::process::{chdir, chroot, fchdir};
 
-use crate::boot::{DATA_ONLY, check, mount};
-use crate::{devices, identity};
+use crate::boot::{DATA_ONLY, mount};
+use crate::{devices, ext4, identity};
 
 /// Character devices, with their numbers from the kernel's `devices.txt`.
 const NODES: [(&str, u32, u32); 8] = [
@@ -59,12 +58,17 @@ impl Disk {
         path_of(&self.2)
     }
 
-    /// Writes everything out and empties the journal, as unmounting would. No write follows.
+    pub fn dev(&self) -> String {
+        self.outside() + "/dev"
+    }
+
+    pub fn image(&self) -> &File {
+        &self.1
+    }
+
+    /// No write follows.
     pub fn seal(&self) -> Result<()> {
-        const FIFREEZE: libc::Ioctl = libc::_IOWR::<libc::c_int>(b'X' as u32, 119);
-        // SAFETY: FIFREEZE ignores its argument.
-        let frozen = check(unsafe { libc::ioctl(self.0.as_raw_fd(), FIFREEZE, 0) });
-        frozen.map(drop).context("cannot write out the VM's disk")
+        ext4::freeze(&self.0).context("cannot write out the VM's disk")
     }
 }
 

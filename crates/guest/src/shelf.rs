@@ -12,8 +12,6 @@ use firesteel_proto::mounts::BAY;
 use crate::boot::check;
 use crate::devices;
 
-/// The shelf comes up after the VM's own disk.
-const NODE: &str = "dev/vdb";
 /// From `linux/blkpg.h`.
 const BLKPG: libc::Ioctl = libc::_IO(0x12, 105);
 const ADD: libc::c_int = 1;
@@ -42,12 +40,9 @@ pub struct Shelf {
 }
 
 impl Shelf {
-    /// `outside` is the path of the root that the VM booted with.
-    pub fn open(slot: &str, outside: &str) -> Result<Self> {
-        let path = format!("{outside}/{NODE}");
-        devices::bind(slot)?;
-        let disk = File::open(&path)
-            .or_else(|_| devices::wait_for("the shelf", || File::open(&path).ok()))?;
+    /// `dev` is the kernel's folder of devices.
+    pub fn open(slot: &str, dev: &str) -> Result<Self> {
+        let (disk, path) = devices::open_disk(slot, dev)?;
         Ok(Self { path, disk, bays: BTreeSet::new() })
     }
 

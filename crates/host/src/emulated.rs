@@ -4,6 +4,7 @@
 mod client;
 mod exposed;
 mod folder;
+mod grants;
 mod jail;
 mod once;
 mod qemu;
@@ -12,6 +13,7 @@ mod supervisor;
 
 pub(crate) use client::Client;
 pub use firesteel_proto::emulated::SCRATCH;
+pub use grants::check_granted;
 pub use jail::landlock_version;
 pub use once::{Once, run_once};
 pub use qemu::find_qemu;

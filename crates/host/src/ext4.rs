@@ -1,13 +1,13 @@
 //! Formats an empty ext4 filesystem, by the kernel's `Documentation/filesystems/ext4`.
 //!
 //! Every group but the first and the last is marked as uninitialised, so all that is written is 32
-//! bytes for each 128 MiB, and ten blocks. There are no backup superblocks.
+//! bytes for each 128 MiB, and ten blocks. The backups of the superblock get their places, which
+//! Linux needs to grow a mounted filesystem, and are not written.
 
 use std::io::{Seek, SeekFrom, Write};
 
 use anyhow::{Context, Result, ensure};
 use firesteel_proto::ByteSize;
-use rustix::rand::{GetRandomFlags, getrandom};
 use rustix::time::{ClockId, clock_gettime};
 
 pub const MIN_SIZE: ByteSize = ByteSize::mib(16);
@@ -23,8 +23,8 @@ const JOURNAL_INODE: u32 = 8;
 /// The first inode that is not reserved, and so the count of those in use.
 const LOST_INODE: u32 = 11;
 
-/// has_journal, ext_attr, dir_index, sparse_super2.
-const COMPAT: u32 = 0x4 | 0x8 | 0x20 | 0x200;
+/// has_journal, ext_attr, dir_index.
+const COMPAT: u32 = 0x4 | 0x8 | 0x20;
 /// filetype, extents.
 const INCOMPAT: u32 = 0x2 | 0x40;
 /// sparse_super, large_file, huge_file, uninit_bg, dir_nlink, extra_isize.
@@ -37,7 +37,7 @@ pub fn format(mut device: impl Write + Seek, size: u64) -> Result<()> {
         "a disk must be between {MIN_SIZE} and {MAX_SIZE}, not {}",
         ByteSize(size)
     );
-    let layout = Layout::new((size / u64::from(BLOCK)) as u32)?;
+    let layout = Layout::new((size / u64::from(BLOCK)) as u32);
     let mut write = |block: u32, record: Record| {
         device.seek(SeekFrom::Start(u64::from(block) * u64::from(BLOCK)))?;
         device.write_all(&record.0)
@@ -88,8 +88,8 @@ impl Record {
     }
 }
 
-/// Each group starts with its block bitmap, inode bitmap and inode table. In group 0 the superblock
-/// and the descriptors come before those, and the two folders and the journal after.
+/// Each group starts with its block bitmap, inode bitmap and inode table. In some, the superblock
+/// and the descriptors come before those. In group 0 the two folders and the journal come after.
 struct Layout {
     blocks: u32,
     groups: u32,
@@ -100,24 +100,23 @@ struct Layout {
 }
 
 impl Layout {
-    fn new(mut blocks: u32) -> Result<Self> {
+    fn new(mut blocks: u32) -> Self {
         // One inode for each 8 KiB, which is about what a tree of source packages needs.
         let group_inodes = (blocks.min(GROUP_BLOCKS) / 2).next_multiple_of(BLOCK / INODE);
         // A last group with no room beside its own tables is left out.
-        if blocks % GROUP_BLOCKS < group_inodes / (BLOCK / INODE) + 64 {
+        let descriptors = blocks / GROUP_BLOCKS * DESCRIPTOR / BLOCK;
+        if blocks % GROUP_BLOCKS < group_inodes / (BLOCK / INODE) + descriptors + 64 {
             blocks -= blocks % GROUP_BLOCKS;
         }
-        let mut uuid = [0; 16];
-        getrandom(&mut uuid, GetRandomFlags::empty())?;
-        Ok(Self {
+        Self {
             blocks,
             groups: blocks.div_ceil(GROUP_BLOCKS),
             group_inodes,
             journal_blocks: (blocks / 64).clamp(1024, 16384),
-            uuid,
+            uuid: firesteel_proto::random(),
             // The clock of time(2). By the finer one, e2fsck could find this in its future.
             now: clock_gettime(ClockId::RealtimeCoarse).tv_sec as u32,
-        })
+        }
     }
 
     fn descriptor_blocks(&self) -> u32 {
@@ -125,7 +124,9 @@ impl Layout {
     }
 
     fn block_bitmap(&self, group: u32) -> u32 {
-        if group == 0 { 1 + self.descriptor_blocks() } else { group * GROUP_BLOCKS }
+        let is_power = |base: u32| base.pow(group.ilog(base)) == group;
+        let has_superblock = group == 0 || [3, 5, 7].into_iter().any(is_power);
+        group * GROUP_BLOCKS + if has_superblock { 1 + self.descriptor_blocks() } else { 0 }
     }
 
     fn first_data(&self, group: u32) -> u32 {
@@ -291,7 +292,7 @@ mod tests {
 
     #[test]
     fn disks_of_every_scale_are_valid_and_nearly_all_hole() {
-        for mib in [16, 127, 128, 129, 132, 133, 256, 10 << 10, 1 << 20] {
+        for mib in [16, 127, 128, 129, 132, 133, 256, 389, 645, 10 << 10, 1 << 20] {
             assert!(passes_e2fsck(mib << 20) <= (64 << 10) + mib / 4, "{mib} MiB");
         }
     }

@@ -38,6 +38,11 @@ impl Outside {
         self.0.as_ref().map_or_else(|| start_thread(play), UnixStream::connect)
     }
 
+    /// Whether open files can be sent both ways too.
+    pub fn passes_files(&self) -> bool {
+        self.0.is_none()
+    }
+
     /// Refuses what needs the caller itself to be on the user's network.
     pub fn require_here(&self, what: &str) -> Result<()> {
         anyhow::ensure!(
@@ -100,6 +105,11 @@ impl Host {
             Some(client) => client.expose(file, id),
             None => Ok(path::absolute(file)?),
         }
+    }
+
+    /// Lets spawned processes ask for a file or folder of the user's, through [`Outside::call`].
+    pub fn grant(&self, path: &Path, writable: bool) -> Result<()> {
+        self.emulated.as_ref().map_or(Ok(()), |client| client.grant(path, writable))
     }
 
     /// Starts this executable as `firesteel ROLE`, with the other end of the stream as descriptor 0.

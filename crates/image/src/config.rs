@@ -26,6 +26,9 @@ pub struct Settings {
     /// Its keys are `PORT`, `PORT/tcp` or `PORT/udp`.
     #[serde(deserialize_with = "nullable")]
     pub exposed_ports: serde_json::Map<String, serde_json::Value>,
+    /// Its keys are paths.
+    #[serde(deserialize_with = "nullable")]
+    pub volumes: serde_json::Map<String, serde_json::Value>,
 }
 
 #[derive(Deserialize)]

@@ -28,7 +28,7 @@ pub use code_disk::{DiskImage, pack_disk};
 pub use config::Settings;
 pub use device::{Extent, FORMAT, device};
 pub use digest::{Digest, Hasher};
-pub use durable::write_file;
+pub use durable::{fill_file, write_file};
 pub use progress::{Event, Progress};
 pub use reference::Reference;
 pub use registry::{login, logout};

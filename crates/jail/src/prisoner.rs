@@ -43,15 +43,29 @@ impl Prisoner {
     /// Starts `firesteel ROLE`, which must call [`crate::enter`]. It gets no environment and no
     /// descriptor of ours but `stdin`. Without `limits`, it is not jailed.
     pub fn spawn(role: &str, stdin: OwnedFd, limits: Option<&Limits>) -> Result<Self> {
-        let restricted = || fs::read(UBUNTU_RESTRICTION).is_ok_and(|text| text.starts_with(b"1"));
         let (terms, namespaces) = match limits {
             None => (UNJAILED.into(), 0),
             Some(_) if geteuid().is_root() => {
                 ((FIRST_UID + thread::gettid().as_raw_pid() as u32).to_string(), libc::CLONE_NEWPID)
             }
-            Some(_) if restricted() => (ANY_USER.into(), 0),
+            Some(_) if namespaces_are_restricted() => (ANY_USER.into(), 0),
             Some(_) => (ANY_USER.into(), libc::CLONE_NEWUSER | libc::CLONE_NEWPID),
         };
+        Self::start(role, terms, namespaces, stdin, limits)
+    }
+
+    /// Like [`Self::spawn`], for a role that calls [`crate::enter_with`].
+    pub fn spawn_as_user(role: &str, stdin: OwnedFd) -> Result<Self> {
+        Self::start(role, ANY_USER.into(), 0, stdin, None)
+    }
+
+    fn start(
+        role: &str,
+        terms: String,
+        namespaces: libc::c_int,
+        stdin: OwnedFd,
+        limits: Option<&Limits>,
+    ) -> Result<Self> {
         let (output, far) = pipe_with(PipeFlags::CLOEXEC | PipeFlags::NONBLOCK)?;
         let arguments = [CString::new(role)?, CString::new(terms)?];
         let child = Child { arguments: [&arguments[0], &arguments[1]], stdin, output: far };
@@ -113,6 +127,10 @@ impl Drop for Prisoner {
         self.kill();
         let _ = self.wait();
     }
+}
+
+pub fn namespaces_are_restricted() -> bool {
+    fs::read(UBUNTU_RESTRICTION).is_ok_and(|text| text.starts_with(b"1"))
 }
 
 /// Does without a layer that the host refuses, but never for a passing lack of resources.

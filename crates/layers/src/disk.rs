@@ -5,8 +5,7 @@ use std::io::{self, ErrorKind, IoSlice, IoSliceMut};
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 
-use rustix::fs::{FallocateFlags, fallocate};
-
+use crate::file::{punch, read_or_zero, write_all};
 use crate::{Layer, PAGE, Stack};
 
 pub struct Disk {
@@ -35,6 +34,7 @@ impl Disk {
         let mut fill = |part: Range<u64>, source: Option<&Layer>| {
             let mut window = window(buffers, part.start - offset..part.end - offset);
             if let Some(layer) = source {
+                // A layer that has no index yet may end before its last page.
                 read_or_zero(layer.file(), &mut window, Layer::position(part.start))
             } else {
                 window.iter_mut().for_each(|buffer| buffer.fill(0));
@@ -51,25 +51,15 @@ impl Disk {
         Ok(())
     }
 
-    pub fn write_at(&mut self, mut buffers: &mut [IoSlice<'_>], offset: u64) -> io::Result<()> {
+    pub fn write_at(&mut self, buffers: &mut [IoSlice<'_>], offset: u64) -> io::Result<()> {
         let range = self.checked(offset, buffers.iter().map(|b| b.len() as u64).sum())?;
-        self.change(range.clone(), |file| {
-            let mut at = range.start;
-            while at < range.end {
-                let count = rustix::io::pwritev(file, buffers, Layer::position(at))?;
-                IoSlice::advance_slices(&mut buffers, count);
-                at += count as u64;
-            }
-            Ok(())
-        })
+        self.change(range, |file| write_all(file, buffers, Layer::position(offset)))
     }
 
     /// Makes a range read as zeros, and gives its space back to the host.
     pub fn zero(&mut self, offset: u64, length: u64) -> io::Result<()> {
-        let punch = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
-        self.change(self.checked(offset, length)?, |file| {
-            Ok(fallocate(file, punch, Layer::position(offset), length)?)
-        })
+        let range = self.checked(offset, length)?;
+        self.change(range, |file| punch(file, Layer::position(offset), length))
     }
 
     /// Runs `write`, which replaces `range` in the top layer's file, and claims its pages.
@@ -121,11 +111,10 @@ impl Disk {
         self.below = below;
     }
 
-    /// Syncs the top layer, which is from then on read through `read_only`, and carries on in `top`.
-    pub fn seal(&mut self, read_only: File, top: Layer) -> io::Result<()> {
-        self.sync()?;
+    /// Carries on in `top`, which may be larger. The old top, which must have been synced, is from
+    /// then on read through `read_only`.
+    pub fn seal(&mut self, read_only: File, top: Layer) {
         self.below.push(std::mem::replace(&mut self.top, top).finish(read_only));
-        Ok(())
     }
 }
 
@@ -139,20 +128,6 @@ fn window<'a>(buffers: &'a mut [IoSliceMut<'_>], part: Range<u64>) -> Vec<IoSlic
         (from < to).then(|| IoSliceMut::new(&mut buffer[from as usize..to as usize]))
     };
     buffers.iter_mut().filter_map(clip).collect()
-}
-
-/// Reads until `buffers` are full. A layer that has no index yet may end before its last page.
-fn read_or_zero(file: &File, mut buffers: &mut [IoSliceMut<'_>], mut at: u64) -> io::Result<()> {
-    while !buffers.is_empty() {
-        let count = rustix::io::preadv(file, buffers, at)?;
-        if count == 0 {
-            buffers.iter_mut().for_each(|buffer| buffer.fill(0));
-            break;
-        }
-        IoSliceMut::advance_slices(&mut buffers, count);
-        at += count as u64;
-    }
-    Ok(())
 }
 
 #[cfg(test)]
@@ -222,7 +197,8 @@ mod tests {
                         disk.zero(range.start, range.end - range.start)?;
                     }
                     Step::Seal => {
-                        disk.seal(files.last().unwrap().try_clone()?, new_layer(&mut files))?;
+                        disk.sync()?;
+                        disk.seal(files.last().unwrap().try_clone()?, new_layer(&mut files));
                         let branch = Disk::new(stack(&files[..files.len() - 1]), new_layer(&mut vec![]));
                         branches.push((branch, model.clone()));
                     }

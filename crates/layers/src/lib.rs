@@ -3,6 +3,7 @@
 //! This crate works on open files alone, so the VMM can use it without naming a path.
 
 mod disk;
+pub mod file;
 mod layer;
 mod runs;
 mod stack;

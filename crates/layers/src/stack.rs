@@ -7,6 +7,7 @@ use std::os::unix::fs::FileExt;
 use rangemap::RangeMap;
 
 use crate::Layer;
+use crate::file::next_data;
 
 const COPY_STEP: u64 = 1 << 20;
 
@@ -67,11 +68,18 @@ impl Stack {
     pub fn flatten_into(&self, target: &mut Layer) -> io::Result<()> {
         let mut buffer = vec![0; COPY_STEP as usize];
         for (run, layer) in self.runs(0..target.size()) {
-            for offset in run.clone().step_by(COPY_STEP as usize) {
+            let mut offset = run.start;
+            loop {
+                offset = next_data(layer.file(), Layer::position(offset))? - Layer::position(0);
+                if offset >= run.end {
+                    break;
+                }
                 let piece = &mut buffer[..COPY_STEP.min(run.end - offset) as usize];
                 layer.file().read_exact_at(piece, Layer::position(offset))?;
                 target.put(offset, piece)?;
+                offset += piece.len() as u64;
             }
+            target.claim(run);
         }
         target.commit().map(drop)
     }

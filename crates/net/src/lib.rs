@@ -14,10 +14,3 @@ pub mod tap;
 mod wire;
 
 pub use frame::{LONGEST_FRAME, STACK_MAC, STACK_MTU, VIRTIO_HEADER};
-use rustix::rand::{GetRandomFlags, getrandom};
-
-fn random<const N: usize>() -> [u8; N] {
-    let mut bytes = [0; N];
-    getrandom(&mut bytes[..], GetRandomFlags::empty()).expect("Linux has getrandom");
-    bytes
-}

@@ -157,7 +157,7 @@ impl Switch {
             let named = self.members.iter().filter(|(_, member)| member.names.contains(&name));
             let mut addresses = Vec::from_iter(named.map(|(address, _)| *address));
             // Members that share a name share its callers.
-            let turn = usize::from_ne_bytes(crate::random()).checked_rem(addresses.len());
+            let turn = usize::from_ne_bytes(firesteel_proto::random()).checked_rem(addresses.len());
             addresses.rotate_left(turn.unwrap_or(0));
             frame::send(keeper, &(name, addresses))
         });

@@ -15,7 +15,7 @@ use crate::vmm::Size;
 
 /// A snapshot holds the agent that ran when it was made. Any change to the encoding of a message
 /// here raises this, and a snapshot of another version can then be started only from its disk.
-pub const VERSION: u32 = 2;
+pub const VERSION: u32 = 3;
 
 /// The vsock port that the agent listens on.
 pub const PORT: u32 = 1;
@@ -67,6 +67,13 @@ pub enum Request {
     Mount(Mounts),
     /// Answered with [`Output::Done`] if nothing uses this bay of the shelf. It can then be refilled.
     Release(u8),
+    /// Writes out all that is waiting to be written. Answered with [`Output::Done`].
+    Sync,
+    /// Writes out the volume in a slot, and answers with [`Output::Done`]. The volume then stands
+    /// still, and so does the agent, until the connection closes.
+    Hold(String),
+    /// Answered with [`Output::Done`] once the volume in a slot has grown with its device.
+    Grow { slot: String, size: ByteSize },
 }
 
 /// The devices that make up the root filesystem, and the network cards.

@@ -8,7 +8,7 @@ use std::collections::VecDeque;
 use std::fs::File;
 use std::io::{self, ErrorKind, IoSlice, IoSliceMut, Read, Write};
 use std::mem::MaybeUninit;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 
@@ -96,7 +96,7 @@ fn too_many() -> io::Error {
 }
 
 /// A socket, and the handles that have come from it or are to go with the next bytes.
-pub(crate) struct Carrier<'a>(pub &'a UnixStream, pub &'a mut VecDeque<Handle>);
+pub struct Carrier<'a>(pub &'a UnixStream, pub &'a mut VecDeque<Handle>);
 
 impl Read for Carrier<'_> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
@@ -114,6 +114,14 @@ impl Read for Carrier<'_> {
     }
 }
 
+/// One write, with up to 250 descriptors.
+pub fn write_with(socket: &UnixStream, bytes: &[u8], fds: &[BorrowedFd<'_>]) -> io::Result<usize> {
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(BATCH))];
+    let mut control = SendAncillaryBuffer::new(&mut space);
+    control.push(SendAncillaryMessage::ScmRights(fds));
+    Ok(net::sendmsg(socket, &[IoSlice::new(bytes)], &mut control, SendFlags::NOSIGNAL)?)
+}
+
 impl Write for Carrier<'_> {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         let Self(socket, handles) = self;
@@ -122,12 +130,9 @@ impl Write for Carrier<'_> {
             return Ok(net::send(socket, bytes, SendFlags::NOSIGNAL)?);
         }
         let fds = Vec::from_iter(handles.iter().take(BATCH).map(|handle| handle.0.as_fd()));
-        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(BATCH))];
-        let mut control = SendAncillaryBuffer::new(&mut space);
-        control.push(SendAncillaryMessage::ScmRights(&fds));
         // Each batch but the last rides on one byte. Frames have a byte for every handle.
-        let part = [IoSlice::new(if handles.len() > BATCH { &bytes[..1] } else { bytes })];
-        let count = net::sendmsg(socket, &part, &mut control, SendFlags::NOSIGNAL)?;
+        let count =
+            write_with(socket, if handles.len() > BATCH { &bytes[..1] } else { bytes }, &fds)?;
         handles.drain(..handles.len().min(BATCH));
         Ok(count)
     }

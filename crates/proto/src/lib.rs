@@ -11,6 +11,8 @@ pub mod mounts;
 pub mod mux;
 pub mod net;
 mod size;
+mod system;
 pub mod vmm;
 
 pub use size::ByteSize;
+pub use system::{lock, random};

@@ -10,12 +10,23 @@ use crate::ByteSize;
 /// Bay N starts at N times this. They are numbered from 1, as partitions are.
 pub const BAY: ByteSize = ByteSize::gib(1024);
 
+/// The name of the one virtio-fs filesystem.
+pub const SHARES_TAG: &str = "shares";
+
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Mounts {
     /// Each comes after those that it lies within.
     pub list: Vec<Mount>,
     /// The shelf's slot, if the list has a disk.
     pub shelf: Option<String>,
+    /// The slot of virtio-fs, if the list has a share.
+    pub shares: Option<String>,
+    /// The slots of the raw disks.
+    pub drives: Vec<String>,
+    /// The workload's `USER[:GROUP]`, who owns the drives, and what has no other owner.
+    pub user: String,
+    /// Whether some disk outlives the VM even if its own does not, and so must be written out.
+    pub outlive: bool,
     pub read_only_root: bool,
     pub shm_size: Option<ByteSize>,
 }
@@ -35,6 +46,18 @@ pub enum Content {
         format: Format,
         /// If it is writable, the name of the folder on the VM's own disk that takes the changes.
         changes: Option<String>,
+    },
+    /// An ext4 disk, which is made to fill its device. A read-only one has a branch to itself.
+    Volume {
+        slot: String,
+        writable: bool,
+        /// Whether a new one starts with what the image has at the mount point.
+        seed: bool,
+    },
+    /// A folder or a file of the host. The root of virtio-fs has it under this number.
+    Share {
+        number: usize,
+        writable: bool,
     },
 }
 

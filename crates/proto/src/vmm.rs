@@ -3,6 +3,8 @@
 //! The first message is a [`Machine`]; each later one is a [`Command`]. The VMM runs for as long as
 //! the socket stays open. Nothing that it reports is trusted.
 
+use std::ops::Range;
+
 use ipnet::Ipv4Net;
 use serde::{Deserialize, Serialize};
 
@@ -13,8 +15,11 @@ pub const MAX_VCPUS: u8 = 32;
 /// How much memory a running machine can gain. Until it does, this costs only address space.
 pub const MOST_ADDED: ByteSize = ByteSize::gib(64);
 
+/// The most that a machine's saved state takes. Nearly all is for the names in shared folders.
+pub const LARGEST_STATE: ByteSize = ByteSize::mib(272);
+
 /// Places for virtio devices. Every machine has all of them, so that any can be filled later.
-pub const SLOTS: u8 = 40;
+pub const SLOTS: u8 = 42;
 /// The first slots, which have an interrupt line each. The others share lines.
 pub const CORE_SLOTS: u8 = 8;
 /// The VMM fills these two itself, when they are first needed and at each restore after that.
@@ -23,7 +28,10 @@ pub const MEM_SLOT: u8 = 5;
 /// The network cards. The guest numbers them in this order.
 pub const TAP_SLOT: u8 = 6;
 pub const STACK_SLOT: u8 = 7;
-pub const SHELF_SLOT: u8 = 8;
+/// For drives, and then volumes. The guest numbers its disks in this order.
+pub const DISK_SLOTS: Range<u8> = 8..40;
+pub const SHELF_SLOT: u8 = 40;
+pub const SHARES_SLOT: u8 = 41;
 
 /// The part of a machine that is fixed when it boots.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -106,6 +114,16 @@ pub enum Device {
         /// Whether the guest's flushes reach the host's disk.
         durable: bool,
     },
+    /// A disk that is a file of the user's.
+    Drive {
+        /// The file, or a socket to a process that has it.
+        file: Handle,
+        writable: bool,
+        /// Whether a restore goes on though the file has changed since the save.
+        may_differ: bool,
+    },
+    /// virtio-fs, over a socket to the file server.
+    Shares(Handle),
 }
 
 /// What a network card leads to. None of them blocks.
@@ -155,8 +173,13 @@ pub enum Command {
     Pause,
     Resume,
     Save(Save),
-    /// Replaces the disk's sealed layers with others that read the same.
-    Restack(Vec<Handle>),
+    /// Does to one disk what a save would, and gives it `size`, which is no less than it has.
+    Seal {
+        tops: Tops,
+        size: ByteSize,
+    },
+    /// Replaces the sealed layers of the disk in a slot with others that read the same.
+    Restack(u8, Vec<Handle>),
     /// Fills or empties a bay of the shelf, which is added if the machine has none.
     Shelve(u8, Option<Handle>),
     /// Offers the guest a new size. The answer does not wait for the guest to take it.
@@ -189,8 +212,18 @@ pub struct Save {
     pub keep: usize,
     /// The most runs that the layer may have. Clean pages are copied to join the nearest ones.
     pub most_runs: usize,
-    /// The disk's top layer, read-only, and a new one. They are used only if the disk has changed.
-    pub disk_tops: Option<[Handle; 2]>,
+    /// For each layered disk.
+    pub tops: Vec<Tops>,
+}
+
+/// What sealing a disk takes. They are used only if the disk has changed.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Tops {
+    pub slot: u8,
+    /// Its top layer, read-only.
+    pub old: Handle,
+    /// An empty file.
+    pub new: Handle,
 }
 
 /// The guest's own figures, as in its `/proc/meminfo`.
@@ -208,10 +241,8 @@ pub struct GuestMemory {
 pub enum Report {
     /// The answer to the last message that has one.
     Done,
-    /// The answer to a save. If the disk was sealed, its old top layer is now synced and final.
-    Saved {
-        disk_sealed: bool,
-    },
+    /// The answer to a save or a seal: the slots of the disks whose old top is now synced and final.
+    Sealed(Vec<u8>),
     Refused(String),
     /// The host could not read or write a disk, and the guest was told so. It is sent once.
     DiskError(String),

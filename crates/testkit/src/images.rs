@@ -79,6 +79,18 @@ impl Image {
         ),
     };
 
+    /// Debian 12 with git, make and a C compiler, and PostgreSQL with its programs on the PATH. Its
+    /// volume is /data, which belongs to `postgres`.
+    pub const WORKSHOP: Self = Self {
+        name: "debian-workshop",
+        recipe: "debian_tar git,libc6-dev,make,postgresql-15,tcc | tee debian.tar | tar_layer
+            owner=$(tar --extract --to-stdout --file debian.tar ./etc/passwd | grep ^postgres: | cut -d: -f3)
+            mkdir data
+            tar --create --owner=\"$owner\" --group=0 --numeric-owner --mode=700 data | tar_layer
+            configure --config.volume /data --config.env PGDATA=/data \\
+                --config.env PATH=/usr/lib/postgresql/15/bin:/usr/sbin:/usr/bin",
+    };
+
     /// The image's OCI layout, for any user to read. Its one manifest is tagged `latest`.
     pub fn layout(self) -> PathBuf {
         static COPYING: Mutex<()> = Mutex::new(());

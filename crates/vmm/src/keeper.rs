@@ -6,8 +6,8 @@ use std::os::unix::net::UnixStream;
 use std::sync::{Arc, Mutex};
 
 use anyhow::{Context, Result};
-use firesteel_devices::lock;
 use firesteel_proto::channel;
+use firesteel_proto::lock;
 use firesteel_proto::vmm::{Command, Report};
 use rustix::event::{PollFd, PollFlags, poll};
 
@@ -83,7 +83,8 @@ pub fn serve(socket: &UnixStream) -> Result<()> {
                 machine.resume();
                 reporter.send(&Report::Done);
             }
-            Ok(Command::Restack(below)) => reporter.answer(machine.restack(below)),
+            Ok(Command::Seal { tops, size }) => reporter.answer(machine.seal(tops, size)),
+            Ok(Command::Restack(slot, below)) => reporter.answer(machine.restack(slot, below)),
             Ok(Command::Shelve(bay, disk)) => reporter.answer(machine.shelve(bay, disk)),
             Ok(Command::Resize(size)) => reporter.answer(machine.resize(size)),
             Ok(Command::Throttle { slot, rate }) => reporter.answer(machine.throttle(slot, rate)),

@@ -1,25 +1,28 @@
 //! One machine: putting it together, from a kernel or from saved state, and saving it.
 
+mod disks;
 mod network;
 mod resize;
 
 use std::fs::File;
 use std::os::fd::{FromRawFd, IntoRawFd};
 use std::os::unix::net::UnixStream;
-use std::sync::Arc;
+use std::sync::{Arc, Once};
 
 use anyhow::{Context, Result, anyhow, ensure};
-use firesteel_devices::lock;
-use firesteel_devices::virtio::block::Block;
+use firesteel_devices::virtio::block::{Block, Layered};
+use firesteel_devices::virtio::drive::Drive;
 use firesteel_devices::virtio::mem::Mem;
 use firesteel_devices::virtio::net::Net;
 use firesteel_devices::virtio::pmem::Pmem;
 use firesteel_devices::virtio::rng::Rng;
+use firesteel_devices::virtio::shares::Shares;
 use firesteel_devices::virtio::shelf::Shelf;
 use firesteel_devices::virtio::vsock::Vsock;
 use firesteel_devices::virtio::{self, Memory, SavedDevice, Slot, Wakeups};
 use firesteel_layers::{Disk, Layer, PAGE, Stack};
 use firesteel_proto::channel::Handle;
+use firesteel_proto::lock;
 use firesteel_proto::vmm::{
     self as wire, BALLOON_SLOT, Device, Extent, MAX_VCPUS, MEM_SLOT, Origin, Report, SHELF_SLOT,
     Save, Shape,
@@ -54,6 +57,8 @@ struct Board {
     bus: Arc<Bus>,
     memory: Arc<Memory>,
     reporter: Reporter,
+    /// Only the first is reported.
+    disk_error: Arc<Once>,
     threads: Arc<DeviceThreads>,
     /// The guest address for the next device that brings its own memory.
     free_address: u64,
@@ -61,10 +66,6 @@ struct Board {
 
 fn files(handles: Vec<Handle>) -> Vec<File> {
     handles.into_iter().map(Handle::into_file).collect()
-}
-
-fn code_disk(layer: Handle) -> Result<Layer> {
-    Layer::open(layer.into_file()).context("cannot read a code disk")
 }
 
 impl Machine {
@@ -97,6 +98,7 @@ impl Machine {
             bus: Arc::new(Bus::new(&vm)),
             vm: vm.clone(),
             reporter: reporter.clone(),
+            disk_error: Arc::new(Once::new()),
             threads: Arc::new(DeviceThreads::new()?),
             free_address: arch::device_memory_start(shape.memory.0),
         };
@@ -170,24 +172,6 @@ impl Machine {
         Ok(Report::Done)
     }
 
-    pub fn restack(&self, below: Vec<Handle>) -> Result<Report> {
-        let mut frozen: Vec<_> = self.board.bus.slots().map(|(_, slot)| slot.freeze()).collect();
-        let block = frozen.iter_mut().find_map(|slot| slot.device::<Block>());
-        let disk = &mut block.context("the machine has no disk")?.disk;
-        disk.restack(Stack::open(files(below), disk.size())?);
-        Ok(Report::Done)
-    }
-
-    pub fn shelve(&mut self, bay: u8, disk: Option<Handle>) -> Result<Report> {
-        if self.board.bus.slot(SHELF_SLOT).is_none() {
-            self.board.attach(SHELF_SLOT, Device::Shelf(Vec::new()), None)?;
-        }
-        let mut frozen = self.board.bus.slot(SHELF_SLOT).context("the slot is empty")?.freeze();
-        let shelf = frozen.device::<Shelf>().context("the machine has no shelf")?;
-        shelf.set(bay, disk.map(code_disk).transpose()?);
-        Ok(Report::Done)
-    }
-
     pub fn save(&mut self, request: Save) -> Result<Report> {
         let was_running = self.vcpus.are_running();
         if was_running {
@@ -202,7 +186,7 @@ impl Machine {
 
     /// All that can fail for lack of room comes before anything that the machine would notice.
     fn pause_and_save(&mut self, request: Save) -> Result<Report> {
-        let Save { pagemap, state, memory, saved_memory, keep, most_runs, disk_tops } = request;
+        let Save { pagemap, state, memory, saved_memory, keep, most_runs, tops } = request;
         let fds = self.vcpus.pause();
         let mut frozen: Vec<_> =
             self.board.bus.slots().map(|(n, slot)| (n, slot.freeze())).collect();
@@ -222,18 +206,11 @@ impl Machine {
         );
         let layer = layer.context("cannot write the machine's memory")?;
         let layer = layer.finish(saved_memory.into_file());
-        let block = frozen.iter_mut().find_map(|(_, slot)| slot.device::<Block>());
-        let changed = block.filter(|block| block.disk.has_changes());
-        let disk_sealed = changed.is_some();
-        if let Some(Block { disk, .. }) = changed {
-            let [old, new] = disk_tops.context("the disk has no new top")?.map(Handle::into_file);
-            let top = Layer::recover(new, disk.size())?;
-            disk.seal(old, top).context("cannot write the machine's disk")?;
-        }
+        let sealed = disks::seal(&mut frozen, tops, None)?;
         // A mapping that fails may leave a hole in the guest's RAM, so there is no way on.
         self.ram.adopt(&layer, keep).expect("saved memory can be mapped");
         fds.iter().for_each(|fd| arch::note_pause(fd));
-        Ok(Report::Saved { disk_sealed })
+        Ok(sealed)
     }
 }
 
@@ -251,7 +228,7 @@ impl Board {
             Device::Shelf(disks) => {
                 let mut shelf = Shelf::default();
                 for (bay, disk) in disks {
-                    shelf.set(bay, Some(code_disk(disk)?));
+                    shelf.set(bay, Some(disks::code_disk(disk)?));
                 }
                 Box::new(shelf)
             }
@@ -260,18 +237,17 @@ impl Board {
             }
             Device::Block { size, below, top, durable } => {
                 let open = || {
-                    Ok::<_, std::io::Error>(Disk::new(
-                        Stack::open(files(below), size.0)?,
-                        Layer::recover(top.into_file(), size.0)?,
-                    ))
+                    let below = Stack::open(files(below), size.0)?;
+                    Layer::recover(top.into_file(), size.0).map(|top| Disk::new(below, top))
                 };
-                let disk = open().context("cannot read the disk")?;
-                let reporter = self.reporter.clone();
-                let report = move |error: std::io::Error| {
-                    reporter.send(&Report::DiskError(error.to_string()))
-                };
-                Box::new(Block::new(disk, durable, report))
+                let disk = open().context("cannot read a disk")?;
+                Box::new(Block::new(Layered { disk, durable }, self.disk_errors()))
             }
+            Device::Drive { file, writable, may_differ } => {
+                let drive = Drive::new(file.into_file(), writable, may_differ);
+                Box::new(Block::new(drive.context("cannot read a drive")?, self.disk_errors()))
+            }
+            Device::Shares(server) => Box::new(Shares::new(server.into_fd().into())),
         };
         let wiring = Box::new(SlotWiring::new(&self.vm, &self.threads, number));
         self.bus.fill(number, Slot::new(device, saved, wakeups, self.memory.clone(), wiring)?)

@@ -9,15 +9,13 @@ use std::os::unix::fs::FileExt;
 use anyhow::{Context, Result, bail, ensure};
 use firesteel_devices::state::Section;
 use firesteel_devices::virtio::SavedDevice;
-use firesteel_proto::vmm::Shape;
+use firesteel_proto::vmm::{LARGEST_STATE, Shape};
 use serde::{Deserialize, Serialize};
 use zerocopy::little_endian::U32;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 const MAGIC: [u8; 12] = *b"firesteel-vm";
 const VERSION: u32 = 1;
-/// Far above the 10 KiB that each vCPU takes.
-const MAX_BYTES: u64 = 16 << 20;
 
 #[derive(FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
@@ -46,7 +44,7 @@ impl SavedMachine {
     }
 
     pub fn read(file: File) -> Result<Self> {
-        let mut bytes = vec![0; firesteel_layers::length(&file)?.min(MAX_BYTES) as usize];
+        let mut bytes = vec![0; firesteel_layers::length(&file)?.min(LARGEST_STATE.0) as usize];
         file.read_exact_at(&mut bytes, 0)?;
         let Some((header, body)) =
             Header::read_from_prefix(&bytes).ok().filter(|(header, _)| header.magic == MAGIC)

@@ -4,8 +4,8 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Mutex;
 use std::{io, mem, thread};
 
-use firesteel_devices::lock;
 use firesteel_devices::virtio::Work;
+use firesteel_proto::lock;
 use rustix::event::{EventfdFlags, eventfd};
 
 use crate::policy;

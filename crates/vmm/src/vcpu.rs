@@ -9,7 +9,7 @@ use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
 use anyhow::Result;
-use firesteel_devices::lock;
+use firesteel_proto::lock;
 use firesteel_proto::vmm::Report;
 use kvm_bindings::KVM_MP_STATE_RUNNABLE;
 use kvm_ioctls::{VcpuExit, VcpuFd};

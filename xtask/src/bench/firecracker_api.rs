@@ -68,7 +68,7 @@ impl Machine {
     }
 
     /// The quotes keep the terminal's echo of the line from passing for the answer.
-    fn answer(&mut self, first: &str) -> Result<()> {
+    pub fn answer(&mut self, first: &str) -> Result<()> {
         let (head, tail) = ANSWER.split_at(1);
         self.start(&format!("{first}/echo {head}''{tail}"), ANSWER).map(drop)
     }
@@ -113,7 +113,7 @@ impl Machine {
     }
 }
 
-fn timed<T>(work: impl FnOnce() -> Result<T>) -> Result<Duration> {
+pub fn timed<T>(work: impl FnOnce() -> Result<T>) -> Result<Duration> {
     let start = Instant::now();
     work().map(|_kept| start.elapsed())
 }

@@ -36,3 +36,14 @@ pub const TOOLCHAIN: Subject = Subject {
     },
     mib: 480,
 };
+
+/// Busybox under the distribution's git, bash and GNU tar.
+pub const GIT: Subject = Subject {
+    image: Image {
+        name: "git",
+        recipe: "busybox_layer; mkdir root; set -- /usr/bin/git /bin/bash /bin/tar
+            ldd \"$@\" | grep -oP '\\s\\K/\\S+' | sort -u | xargs cp -L --parents -t root
+            install -D -t root/usr/bin \"$@\"; folder_layer root",
+    },
+    mib: 12,
+};

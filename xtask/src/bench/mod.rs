@@ -13,6 +13,7 @@ mod network;
 mod place;
 mod report;
 mod rows;
+mod storage;
 mod streams;
 mod turns;
 

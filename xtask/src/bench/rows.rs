@@ -101,6 +101,7 @@ pub fn all() -> Vec<Row> {
     }
     rows.extend(super::network::rows());
     rows.extend(super::disks::rows());
+    rows.extend(super::storage::rows());
     rows.push(Row {
         measure: "load",
         subject: images::TOOLCHAIN,

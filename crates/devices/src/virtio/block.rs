@@ -1,6 +1,6 @@
-//! The block device (virtio 1.2, section 5.2), over a layered disk.
+//! The block device (virtio 1.2, section 5.2), over a layered disk or another medium.
 
-use std::io::{self, ErrorKind};
+use std::io::{self, ErrorKind, IoSlice, IoSliceMut};
 
 use anyhow::{Result, ensure};
 use firesteel_layers::{Disk, PAGE};
@@ -33,10 +33,30 @@ struct Sectors {
     flags: U32,
 }
 
-pub struct Block {
+/// What holds a block device's bytes. An access past its end fails with `InvalidInput`.
+pub trait Medium: Send + 'static {
+    fn size(&self) -> u64;
+
+    fn is_writable(&self) -> bool;
+
+    fn read_at(&mut self, buffers: &mut [IoSliceMut<'_>], offset: u64) -> io::Result<()>;
+
+    fn write_at(&mut self, buffers: &mut [IoSlice<'_>], offset: u64) -> io::Result<()>;
+
+    fn zero(&mut self, offset: u64, length: u64) -> io::Result<()>;
+
+    fn flush(&mut self) -> io::Result<()>;
+
+    fn save(&self) -> Section;
+
+    /// Refuses the state of a guest that knew other content.
+    fn restore(&mut self, saved: &Section) -> Result<()>;
+}
+
+pub struct Layered {
     pub disk: Disk,
-    durable: bool,
-    on_error: Option<Box<dyn FnOnce(io::Error) + Send>>,
+    /// Whether flushes reach the host's disk.
+    pub durable: bool,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -49,14 +69,51 @@ impl Saved for State {
     const VERSION: u32 = 1;
 }
 
-impl Block {
-    /// Flushes reach the host's disk if `durable`. `on_error` gets the host's first I/O error.
-    pub fn new(
-        disk: Disk,
-        durable: bool,
-        on_error: impl FnOnce(io::Error) + Send + 'static,
-    ) -> Self {
-        Self { disk, durable, on_error: Some(Box::new(on_error)) }
+impl Medium for Layered {
+    fn size(&self) -> u64 {
+        self.disk.size()
+    }
+
+    fn is_writable(&self) -> bool {
+        true
+    }
+
+    fn read_at(&mut self, buffers: &mut [IoSliceMut<'_>], offset: u64) -> io::Result<()> {
+        self.disk.read_at(buffers, offset)
+    }
+
+    fn write_at(&mut self, buffers: &mut [IoSlice<'_>], offset: u64) -> io::Result<()> {
+        self.disk.write_at(buffers, offset)
+    }
+
+    fn zero(&mut self, offset: u64, length: u64) -> io::Result<()> {
+        self.disk.zero(offset, length)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        if self.durable { self.disk.sync() } else { self.disk.commit() }
+    }
+
+    fn save(&self) -> Section {
+        Section::new(&State { size: self.size() })
+    }
+
+    fn restore(&mut self, saved: &Section) -> Result<()> {
+        let State { size } = saved.read()?;
+        ensure!(size == self.size(), "the disk's size is not the one that the guest knew");
+        Ok(())
+    }
+}
+
+pub struct Block<M> {
+    pub medium: M,
+    on_error: Box<dyn Fn(io::Error) + Send>,
+}
+
+impl<M: Medium> Block<M> {
+    /// `on_error` gets the host's I/O errors.
+    pub fn new(medium: M, on_error: impl Fn(io::Error) + Send + 'static) -> Self {
+        Self { medium, on_error: Box::new(on_error) }
     }
 
     /// Returns the request's status.
@@ -67,23 +124,30 @@ impl Block {
         input: &mut Buffers<'_>,
         output: &mut Buffers<'_>,
     ) -> Result<u32, Misuse> {
+        let medium = &mut self.medium;
         let result = match kind {
-            VIRTIO_BLK_T_IN => self.disk.read_at(&mut Vec::from_iter(output.targets()), offset),
-            VIRTIO_BLK_T_OUT => self.disk.write_at(&mut Vec::from_iter(input.sources()), offset),
-            VIRTIO_BLK_T_FLUSH if self.durable => self.disk.sync(),
-            VIRTIO_BLK_T_FLUSH => self.disk.commit(),
+            VIRTIO_BLK_T_IN => medium.read_at(&mut Vec::from_iter(output.targets()), offset),
+            VIRTIO_BLK_T_FLUSH => medium.flush(),
+            // Virtio 1.2, 5.2.6.2
+            _ if !medium.is_writable() => return Ok(VIRTIO_BLK_S_IOERR),
+            VIRTIO_BLK_T_OUT => medium.write_at(&mut Vec::from_iter(input.sources()), offset),
             VIRTIO_BLK_T_DISCARD | VIRTIO_BLK_T_WRITE_ZEROES => {
                 let Sectors { first, count, .. } = input.take()?;
-                self.disk.zero(first.get().saturating_mul(SECTOR), u64::from(count.get()) * SECTOR)
+                medium.zero(first.get().saturating_mul(SECTOR), u64::from(count.get()) * SECTOR)
             }
             _ => return Ok(VIRTIO_BLK_S_UNSUPP),
         };
-        let Err(error) = result else { return Ok(VIRTIO_BLK_S_OK) };
-        // A request beyond the disk's end is the guest's own mistake.
-        if let Some(report) = self.on_error.take_if(|_| error.kind() != ErrorKind::InvalidInput) {
-            report(error);
-        }
-        Ok(VIRTIO_BLK_S_IOERR)
+        Ok(match result {
+            Ok(()) => VIRTIO_BLK_S_OK,
+            // The host's filesystem has no holes.
+            Err(error) if error.kind() == ErrorKind::Unsupported => VIRTIO_BLK_S_UNSUPP,
+            // The guest's own mistake.
+            Err(error) if error.kind() == ErrorKind::InvalidInput => VIRTIO_BLK_S_IOERR,
+            Err(error) => {
+                (self.on_error)(error);
+                VIRTIO_BLK_S_IOERR
+            }
+        })
     }
 }
 
@@ -124,13 +188,14 @@ pub(super) fn answer_each(
     Ok(())
 }
 
-impl Device for Block {
+impl<M: Medium> Device for Block<M> {
     fn id(&self) -> u32 {
         VIRTIO_ID_BLOCK
     }
 
     fn features(&self) -> u64 {
         1 << VIRTIO_BLK_F_SEG_MAX
+            | u64::from(!self.medium.is_writable()) << VIRTIO_BLK_F_RO
             | 1 << VIRTIO_BLK_F_FLUSH
             | 1 << VIRTIO_BLK_F_DISCARD
             | 1 << VIRTIO_BLK_F_WRITE_ZEROES
@@ -141,7 +206,7 @@ impl Device for Block {
     }
 
     fn config(&self) -> Vec<u8> {
-        config(self.disk.size())
+        config(self.medium.size())
     }
 
     fn process(&mut self, rings: &mut [Ring<'_>], _: &[Ready]) -> Result<(), Misuse> {
@@ -153,12 +218,10 @@ impl Device for Block {
     fn reset(&mut self) {}
 
     fn save(&self) -> Section {
-        Section::new(&State { size: self.disk.size() })
+        self.medium.save()
     }
 
     fn restore(&mut self, saved: &Section) -> Result<()> {
-        let State { size } = saved.read()?;
-        ensure!(size == self.disk.size(), "the disk's size is not the one that the guest knew");
-        Ok(())
+        self.medium.restore(saved)
     }
 }

@@ -15,9 +15,9 @@ use super::vsock::Vsock;
 use super::vsock::packet::{DATA, Ports};
 use super::{NOTIFY_REGISTER, SavedDevice, Slot, Wakeups};
 
-const DEVICES: [Make; 8] = {
+const DEVICES: [Make; 10] = {
     use samples::*;
-    [&balloon, &block, &card, &mem, &pmem, &rng, &shelf, &vsock]
+    [&balloon, &block, &card, &drive, &mem, &pmem, &rng, &shares, &shelf, &vsock]
 };
 
 /// Choices. It gives zeros once it has run out.

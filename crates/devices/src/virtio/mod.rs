@@ -3,6 +3,7 @@
 pub mod balloon;
 pub mod block;
 mod buffers;
+pub mod drive;
 #[cfg(any(test, fuzzing))]
 pub(crate) mod driver;
 #[cfg(any(test, fuzzing))]
@@ -15,6 +16,7 @@ mod ring;
 pub mod rng;
 #[cfg(any(test, fuzzing))]
 mod samples;
+pub mod shares;
 pub mod shelf;
 mod slot;
 #[cfg(test)]

@@ -5,14 +5,16 @@ use std::ops::Range;
 use std::sync::{Arc, Mutex};
 
 use firesteel_layers::{Disk, Layer, RangeSet, Stack};
+use firesteel_proto::lock;
 use rustix::fs::{MemfdFlags, memfd_create};
 use zerocopy::IntoBytes;
 
+use super::block::{Block, Layered};
+use super::drive::Drive;
 use super::mem::{BLOCK, Backing, Mem};
 use super::shelf::Shelf;
 use super::vsock::packet::{GUEST_CID, HOST_CID, Header, Ports};
 use super::{Device, Wakeups};
-use crate::lock;
 
 pub const DISK: u64 = 1 << 20;
 pub const REGION: Range<u64> = 1 << 36..2 << 36;
@@ -40,7 +42,18 @@ pub fn balloon(_: Arc<Wakeups>) -> Box<dyn Device> {
 pub fn block(_: Arc<Wakeups>) -> Box<dyn Device> {
     let top = Layer::create(memfd_create("disk", MemfdFlags::CLOEXEC).unwrap().into(), DISK);
     let disk = Disk::new(Stack::default(), top.unwrap());
-    Box::new(super::block::Block::new(disk, true, |error| panic!("{error}")))
+    Box::new(Block::new(Layered { disk, durable: true }, |error| panic!("{error}")))
+}
+
+pub fn drive(_: Arc<Wakeups>) -> Box<dyn Device> {
+    let file = std::fs::File::from(memfd_create("drive", MemfdFlags::CLOEXEC).unwrap());
+    file.set_len(DISK).and_then(|()| file.set_modified(std::time::UNIX_EPOCH)).unwrap();
+    Box::new(Block::new(Drive::new(file, true, true).unwrap(), |error| panic!("{error}")))
+}
+
+/// Its server has gone, and so it answers every request with an error.
+pub fn shares(_: Arc<Wakeups>) -> Box<dyn Device> {
+    Box::new(super::shares::Shares::new(std::os::unix::net::UnixStream::pair().unwrap().0))
 }
 
 pub fn mem_over(usable: &Usable, blocks: u64) -> Box<dyn Device> {

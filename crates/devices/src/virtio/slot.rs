@@ -10,12 +10,13 @@ use std::sync::{Arc, Mutex, MutexGuard, Once};
 use std::time::Duration;
 
 use anyhow::Result;
+use firesteel_proto::lock;
 use firesteel_proto::vmm::Rate;
 use virtio_bindings::virtio_mmio::*;
 
 use super::mmio::Transport;
 use super::{Device, Memory, Ready, SavedDevice, Wakeups};
-use crate::{Interrupt, lock};
+use crate::Interrupt;
 
 pub const NOTIFY_REGISTER: u32 = VIRTIO_MMIO_QUEUE_NOTIFY;
 

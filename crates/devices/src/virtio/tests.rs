@@ -18,7 +18,9 @@ use vm_memory::{Bytes, GuestAddress};
 use zerocopy::{FromBytes, IntoBytes};
 
 use super::driver::{Driver, areas};
-use super::samples::{DISK, balloon, block, card, from_guest, mem, pmem, rng, shelf, vsock};
+use super::samples::{
+    DISK, balloon, block, card, drive, from_guest, mem, pmem, rng, shares, shelf, vsock,
+};
 use super::vsock::Vsock;
 use super::vsock::packet::*;
 use super::*;
@@ -55,7 +57,9 @@ mod each {
         block: 0, block_request(VIRTIO_BLK_T_IN, 0, &[]), 513;
         mem: 0, memory::order(crate::virtio::mem::PLUG, 0, 1), 10;
         card: 1, [0; 80], 0;
+        drive: 0, block_request(VIRTIO_BLK_T_IN, 0, &[]), 513;
         pmem: 0, [0; 4], 4;
+        shares: 1, [0; 40], 16;
         rng: 0, [], 32;
         shelf: 0, block_request(VIRTIO_BLK_T_IN, 0, &[]), 513;
         vsock: 1, from_guest(Ports { host: 1, guest: 2 }, REQUEST, 0, &[]), 0;

@@ -1,15 +1,19 @@
 //! Sends a user's code disk to where the VMs are, unless it is there.
 
-use std::io::{BufWriter, Write};
+use std::io::{BufWriter, ErrorKind, Write};
+use std::net::Shutdown;
+use std::os::unix::net::UnixStream;
 use std::path::Path;
 
 use anyhow::{Context, Result};
 use firesteel_image::{Digest, DiskImage, Hasher};
 use firesteel_proto::frame;
+use flate2::CrcWriter;
 
 use super::Engine;
 use crate::calls::{Call, receive_answer};
 use crate::export::machine;
+use crate::folder::io_kind;
 use crate::mounts::CodeDisk;
 
 impl Engine {
@@ -25,37 +29,24 @@ impl Engine {
         let mut hasher = Hasher::default();
         let (sum, id) = (pour(image, &mut hasher)?, hasher.digest());
         let (is_known, socket): (bool, _) = self.open(Call::StoreDisk(id))?;
-        if !is_known {
-            let sent =
-                pour(image, &socket).and_then(|sent| Ok(frame::send(&socket, &(sent == sum))?));
-            let _ = socket.shutdown(std::net::Shutdown::Write);
-            // If the other side has hung up, its answer says why.
-            let has_hung_up = |error: &anyhow::Error| {
-                crate::folder::io_kind(error) == Some(std::io::ErrorKind::BrokenPipe)
-            };
-            sent.or_else(|error| if has_hung_up(&error) { Ok(()) } else { Err(error) })?;
-            receive_answer::<()>(&socket)?;
-        }
-        Ok(id)
+        if is_known { Ok(id) } else { send(image, sum, &socket).map(|()| id) }
     }
+}
+
+/// Sends the image's pages and whether they still have the checksum `sum`, and takes the answer.
+pub(super) fn send(image: &DiskImage, sum: u32, socket: &UnixStream) -> Result<()> {
+    let sent = pour(image, socket).and_then(|sent| Ok(frame::send(socket, &(sent == sum))?));
+    let _ = socket.shutdown(Shutdown::Write);
+    // If the other side has hung up, its answer says why.
+    let has_hung_up = |error: &anyhow::Error| io_kind(error) == Some(ErrorKind::BrokenPipe);
+    sent.or_else(|error| if has_hung_up(&error) { Ok(()) } else { Err(error) })?;
+    receive_answer(socket)
 }
 
 /// Writes the image's pages, and gives a checksum, which tells whether the file has changed.
-fn pour(image: &DiskImage, output: impl Write) -> Result<u32> {
-    let mut output = Summed(BufWriter::with_capacity(256 << 10, output), crc32fast::Hasher::new());
+pub(super) fn pour(image: &DiskImage, output: impl Write) -> Result<u32> {
+    let mut output = CrcWriter::new(BufWriter::with_capacity(256 << 10, output));
     machine::write_file(&image.file, image.size, &mut output)?;
     output.flush()?;
-    Ok(output.1.finalize())
-}
-
-struct Summed<W>(W, crc32fast::Hasher);
-
-impl<W: Write> Write for Summed<W> {
-    fn write(&mut self, bytes: &[u8]) -> std::io::Result<usize> {
-        self.0.write(bytes).inspect(|&count| self.1.update(&bytes[..count]))
-    }
-
-    fn flush(&mut self) -> std::io::Result<()> {
-        self.0.flush()
-    }
+    Ok(output.crc().sum())
 }

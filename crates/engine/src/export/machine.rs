@@ -7,17 +7,16 @@ use std::io::{Read, Write};
 use std::os::unix::fs::FileExt;
 
 use anyhow::{Context, Result, ensure};
+use firesteel_layers::file::next_data;
 use firesteel_layers::{Layer, PAGE, Stack, bridge_gaps};
 use firesteel_proto::ByteSize;
 use firesteel_proto::mounts::BAY;
-use rustix::fs::SeekFrom;
-use rustix::io::Errno;
+use firesteel_proto::vmm::LARGEST_STATE;
 
 use super::{LARGEST_MEMORY, read_block, read_number, write_block};
 use crate::folder::Folder;
 use crate::layers::{self, FileName, Layers};
 
-const LARGEST_STATE: ByteSize = ByteSize::mib(16);
 const LONGEST_RUN: ByteSize = ByteSize::mib(1);
 /// Each run of RAM costs every restore a mapping.
 const MOST_MAPPINGS: usize = 256;
@@ -35,6 +34,9 @@ pub fn write(folder: &Folder, layers: &Layers, output: &mut impl Write) -> Resul
     for bay in &layers.code {
         write_pages(folder, std::slice::from_ref(&bay.file), output)
             .context("cannot read a code disk")?;
+    }
+    for pile in layers.volumes.iter().filter(|pile| !pile.files.is_empty()) {
+        write_pages(folder, &pile.files, output).context("cannot read a volume")?;
     }
     Ok(output.flush()?)
 }
@@ -66,11 +68,16 @@ pub fn read(
         layer.commit()?;
         bay.file = name;
     }
+    for pile in layers.volumes.iter_mut().filter(|pile| !pile.files.is_empty()) {
+        let (name, mut layer) = read_pages(input, folder, pile.size).context("a volume")?;
+        layer.commit()?;
+        pile.files = vec![name];
+    }
     ensure!(input.read(&mut [0])? == 0, "there is more after its disk");
     Ok(())
 }
 
-fn write_pages(folder: &Folder, names: &[FileName], output: &mut impl Write) -> Result<()> {
+pub fn write_pages(folder: &Folder, names: &[FileName], output: &mut impl Write) -> Result<()> {
     let files = names.iter().map(|name| folder.read_file(name)).collect::<Result<Vec<_>>>()?;
     let stack = Stack::open(files, u64::MAX)?;
     let size = stack.layers().iter().map(Layer::size).max().unwrap_or(0);
@@ -94,11 +101,7 @@ fn write_runs<'a>(
     let mut buffer = vec![0; LONGEST_RUN.0 as usize];
     for (mut run, file) in runs {
         loop {
-            // A guest that trims its disk leaves gigabytes of holes.
-            run.start = match rustix::fs::seek(file, SeekFrom::Data(shift + run.start)) {
-                Err(Errno::NXIO) => break,
-                data => (data? - shift) / PAGE * PAGE,
-            };
+            run.start = next_data(file, shift + run.start)? - shift;
             if run.is_empty() {
                 break;
             }
@@ -126,7 +129,24 @@ pub fn read_pages(
     let size = read_number(input)?;
     ensure!(size <= most.0, "it is larger than the limit of {most}");
     let (name, file) = layers::create_file(folder)?;
-    let (mut layer, mut floor) = (Layer::create(file, size)?, 0);
+    let mut layer = Layer::create(file, size)?;
+    read_runs(input, size, |start, pages| layer.put(start, pages))?;
+    Ok((name, layer))
+}
+
+/// The reverse of [`write_file`], into a file that is empty.
+pub fn read_file(input: &mut impl Read, file: &File) -> Result<()> {
+    let size = read_number(input)?;
+    file.set_len(size)?;
+    read_runs(input, size, |start, pages| file.write_all_at(pages, start))
+}
+
+fn read_runs(
+    input: &mut impl Read,
+    size: u64,
+    mut put: impl FnMut(u64, &[u8]) -> std::io::Result<()>,
+) -> Result<()> {
+    let mut floor = 0;
     loop {
         let (start, pages) = (read_number(input)?, read_block(input, "run of pages", LONGEST_RUN)?);
         let end = start.saturating_add(pages.len() as u64);
@@ -135,11 +155,11 @@ pub fn read_pages(
             "a page is out of place"
         );
         if pages.is_empty() {
-            return Ok((name, layer));
+            return Ok(());
         }
         // Zeros would cost the file next to nothing, and us memory for each run.
         ensure!(firesteel_layers::nonzero(&pages).next().is_some(), "a run holds only zeros");
-        layer.put(start, &pages)?;
+        put(start, &pages)?;
         floor = end;
     }
 }

@@ -7,12 +7,13 @@ use std::io::{Read, Write};
 use std::time::SystemTime;
 
 use anyhow::{Context, Result, ensure};
+use firesteel_layers::PAGE;
 use firesteel_proto::ByteSize;
 use firesteel_proto::vmm::MAX_VCPUS;
 
 use crate::folder;
-use crate::layers::Memory;
-use crate::mounts::shelf;
+use crate::layers::{Memory, Pile};
+use crate::mounts::{shelf, volume};
 use crate::snapshot::Manifest;
 use crate::spec::{VmSpec, check_name};
 use crate::vmm::printable;
@@ -54,7 +55,13 @@ pub fn read_description(input: &mut impl Read) -> Result<(String, Manifest)> {
             && bays.iter().all(|bay| shelf::NUMBERS.contains(&bay.number)),
         "its code disks are out of place"
     );
-    source.spec.mounts.in_guest(bays)?;
+    source.spec.mounts.in_guest(bays, None)?;
+    let piles = &manifest.layers.volumes;
+    let is_sound = |pile: &Pile| pile.size <= volume::LARGEST && pile.size.0.is_multiple_of(PAGE);
+    ensure!(
+        piles.len() == source.spec.mounts.volumes.len() && piles.iter().all(is_sound),
+        "its volumes are out of place"
+    );
     let has_disk = !manifest.layers.disk.is_empty();
     ensure!(has_disk || !manifest.has_memory(), "it has memory but no disk");
     Ok((name, manifest))
@@ -76,7 +83,7 @@ fn forget_host(manifest: &mut Manifest) {
     if let Some(source) = &mut manifest.source {
         source.spec.kernel = None;
         source.spec.network.forget_host();
-        source.spec.mounts.disks.iter_mut().for_each(|disk| disk.source.clear());
+        source.spec.mounts.forget_host();
     }
     if let Some(memory) = &mut manifest.layers.memory {
         memory.resolved.clear();

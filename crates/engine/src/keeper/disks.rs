@@ -7,8 +7,6 @@ use firesteel_proto::vmm::Command;
 use super::Keeper;
 use crate::mounts::{MountSpec, shelf};
 
-const MOST_IDLE: usize = 4;
-
 impl Keeper {
     /// Returns when the guest has these mounts. The caller saves the record.
     pub(super) fn mount(&mut self, mounts: &MountSpec) -> Result<Result<()>> {
@@ -16,7 +14,7 @@ impl Keeper {
         let mut all = bays.clone();
         let wanted = shelf::stock(&self.state, folder, mounts, &mut all)
             .and_then(|()| self.guest.shelve(folder, &all[bays.len()..]))
-            .and_then(|()| mounts.in_guest(&all));
+            .and_then(|()| mounts.in_guest(&all, self.vm.record.spec.command.user.as_deref()));
         match wanted {
             Ok(wanted) => {
                 *bays = all;
@@ -24,13 +22,6 @@ impl Keeper {
             }
             Err(error) => Ok(Err(error)),
         }
-    }
-
-    /// For a copy that has started with new disks. Its first caller should seldom wait for this.
-    pub(super) fn empty_bays_if_many(&mut self) -> Result<()> {
-        let record = &self.vm.record;
-        let idle = record.layers.code.iter().filter(|bay| !bay.is_mounted(&record.spec.mounts));
-        if idle.count() > MOST_IDLE { self.empty_bays() } else { Ok(()) }
     }
 
     /// Lets go of the disks that are no longer mounted, where the guest has no file of them open.

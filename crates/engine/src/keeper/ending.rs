@@ -29,6 +29,7 @@ impl Keeper {
             presence,
             mut guest,
             mut uplink,
+            attached,
             mut clients,
             mut waiters,
             callers,
@@ -54,14 +55,17 @@ impl Keeper {
                 .filter(|_| !vm.record.reach.refusals.is_empty())
                 .for_each(|owner| owner.push(&hints));
         }
-        if keep || status == Status::Asleep {
+        let spec = &vm.record.spec;
+        // The user's TAP device and drives are free only once the VMM has gone.
+        let has_users_own =
+            matches!(spec.network.mode, NetMode::Own(_)) || !spec.mounts.drives.is_empty();
+        if keep || status == Status::Asleep || has_users_own || spec.mounts.outlive() {
             guest.vmm.kill();
         }
-        if let NetMode::Own(_) = vm.record.spec.network.mode {
-            // The user's TAP device is free only once the VMM has gone.
-            guest.vmm.kill();
+        if has_users_own {
             let _ = guest.vmm.process.wait();
         }
+        drop(attached);
         let remains = record(&state, vm, &status, keep).unwrap_or_else(|error| {
             if let Status::Stopped(ending) = &mut status {
                 ending.error.get_or_insert(format!("{error:#}"));

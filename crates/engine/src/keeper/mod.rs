@@ -5,13 +5,16 @@ mod client;
 mod disks;
 mod ending;
 mod orders;
+mod piles;
 mod relay;
-mod resize;
 mod save;
 mod start;
+mod update;
+mod volumes;
 
 pub use start::ALREADY_RUNNING;
 
+use std::collections::BTreeSet;
 use std::os::unix::net::UnixStream;
 use std::time::Instant;
 
@@ -22,6 +25,7 @@ use self::client::{Client, Upstream};
 use crate::calls::{Launch, Started, answer};
 use crate::guest::{Guest, Link};
 use crate::log;
+use crate::mounts::Attached;
 use crate::network::Uplink;
 use crate::record::Status;
 use crate::state::State;
@@ -34,6 +38,7 @@ struct Keeper {
     presence: Presence,
     guest: Guest,
     uplink: Uplink,
+    attached: Attached,
     /// The workload's connection. There is none while the guest is frozen.
     agent: Option<Link>,
     upstream: Upstream,
@@ -52,8 +57,8 @@ struct Keeper {
     exited: bool,
     /// Whether the VM stays when it stops.
     keep: bool,
-    /// Whether the disk's last layer is a spare, waiting to become its top.
-    has_spare: bool,
+    /// The slots of the disks whose last layer is a spare, waiting to become their top.
+    spares: BTreeSet<u8>,
     /// Set when the keeper's work is over.
     outcome: Option<Status>,
 }
@@ -69,7 +74,7 @@ pub fn serve(client: UnixStream) -> Result<()> {
                     .filter(|_| launch.attach.is_some())
                     .and_then(|client| Client::new(client, true)),
             );
-            let outcome = keeper.empty_bays_if_many().and_then(|()| keeper.relay());
+            let outcome = keeper.empty_bays().and_then(|()| keeper.relay());
             keeper.end(outcome);
         }
         Err(error) => answer::<Started>(&client, Err(error)),

@@ -6,7 +6,7 @@
 use std::os::unix::net::UnixStream;
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, anyhow};
+use anyhow::{Result, anyhow, ensure};
 use firesteel_proto::agent::{self, Input};
 use firesteel_proto::channel::{self, Handle};
 use firesteel_proto::frame;
@@ -48,8 +48,8 @@ impl Keeper {
         }
         match order {
             Order::Destroy => {
-                self.outcome = Some(Status::Stopped(Ending::killed()));
                 self.waiters.push(caller);
+                self.destroy()?;
             }
             Order::Stop { grace, keep } => {
                 self.waiters.push(caller);
@@ -74,7 +74,7 @@ impl Keeper {
                 self.clients.extend(Client::new(socket.into_fd().into(), false))
             }
             Order::Agent(socket) => self.guest.vmm.connect(agent::PORT, socket)?,
-            Order::Resize(resize) => answer(&caller, self.resize(&resize)?),
+            Order::Update(update) => answer(&caller, self.update(&update)?),
             Order::GuestMemory(socket) => {
                 self.guest.start_balloon()?;
                 self.guest.vmm.send(&Command::GuestMemory(socket))?;
@@ -89,7 +89,35 @@ impl Keeper {
                 answer(&caller, self.snapshot(&Folder::received(folder.into_file(), path))?);
                 self.tidy_layers();
             }
+            Order::CaptureVolume { target, folder, path } => {
+                answer(
+                    &caller,
+                    self.capture_volume(&target, &Folder::received(folder.into_file(), path)),
+                );
+                self.tidy_layers();
+            }
+            Order::GrowVolume { target, size } => {
+                answer(&caller, self.grow_volume(&target, size));
+                self.tidy_layers();
+            }
         }
+        Ok(())
+    }
+
+    pub(super) fn destroy(&mut self) -> Result<()> {
+        if self.vm.record.spec.mounts.outlive() {
+            return self.stop(Duration::ZERO, false);
+        }
+        self.outcome.get_or_insert(Status::Stopped(Ending::killed()));
+        Ok(())
+    }
+
+    pub(super) fn check_not_paused(&self) -> Result<()> {
+        let name = self.vm.record.name();
+        ensure!(
+            self.vm.record.status != Status::Paused,
+            "the VM {name} is paused; `firesteel resume {name}` first"
+        );
         Ok(())
     }
 
@@ -121,6 +149,7 @@ impl Keeper {
         if let Err(error) = self.freeze()? {
             return Ok(Err(error));
         }
+        self.sync_outliving()?;
         self.guest.vmm.call(&Command::Pause)?;
         self.vm.record.set_status(Status::Paused);
         let saved = self.vm.save();

@@ -12,7 +12,7 @@ use rustix::process::Signal;
 
 use super::Keeper;
 use super::client::Client;
-use crate::guest::AGENT_GRACE;
+use crate::guest::{AGENT_GRACE, WRITING_GRACE};
 use crate::record::{Ending, Status};
 use crate::session::Stream;
 use crate::spec::Rates;
@@ -90,7 +90,7 @@ impl Keeper {
             } else if client.is_owner && self.keep {
                 self.upstream.outbox.push(&Input::CloseStdin)?;
             } else if client.is_owner {
-                self.outcome.get_or_insert(Status::Stopped(Ending::killed()));
+                self.destroy()?;
             }
         }
         Ok(())
@@ -108,8 +108,8 @@ impl Keeper {
             // A limit could keep the guest from writing its disk out within the grace.
             self.guest.throttle(Rates::default())?;
         }
-        // A guest that is to keep its disk may have much to write out before it answers.
-        let grace = if self.keep { AGENT_GRACE * 6 } else { AGENT_GRACE };
+        let writes = self.keep || self.vm.record.spec.mounts.outlive();
+        let grace = if writes { WRITING_GRACE } else { AGENT_GRACE };
         let dues = [timeout, self.stopping].into_iter().flatten();
         let next = dues.map(|due| if now >= due { due + grace } else { due }).min();
         if next.is_some_and(|next| now >= next) {

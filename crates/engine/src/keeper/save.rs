@@ -4,14 +4,13 @@ use std::time::Instant;
 
 use anyhow::{Result, anyhow, ensure};
 use firesteel_proto::agent::{Input, Request};
-use firesteel_proto::vmm::Command;
 use rustix::event::{PollFd, PollFlags, poll};
 
 use super::Keeper;
 use crate::folder::Folder;
 use crate::guest::{Link, PATIENCE};
-use crate::layers::{self, Layers, Memory};
-use crate::record::Status;
+use crate::layers::{Layers, Memory};
+use crate::record::{Record, Status};
 
 /// With a dozen layers, this keeps a VMM within Linux's default of 65,530 mappings.
 const MOST_RUNS: usize = 2048;
@@ -56,31 +55,30 @@ impl Keeper {
         Ok(())
     }
 
-    /// Records a layer for the disk to carry on in, before the guest can flush anything to it.
-    fn add_spare(&mut self) -> Result<()> {
-        if !self.has_spare {
-            self.vm.record.layers.disk.push(layers::create_file(&self.vm.folder)?.0);
-            self.vm.save().inspect_err(|_| drop(self.vm.record.layers.disk.pop()))?;
-            self.has_spare = true;
+    /// Saves the frozen guest into the VM's own folder.
+    fn save(&mut self) -> Result<()> {
+        let resolved = self.uplink.resolved()?;
+        let tops = self.disk_slots().map(|slot| self.open_tops(slot)).collect::<Result<_>>()?;
+        let last = &mut self.vm.record.layers.memory;
+        let (memory, sealed) = self.guest.save(&self.vm.folder, last.as_ref(), tops, MOST_RUNS)?;
+        *last = Some(Memory { resolved, ..memory });
+        self.spares.retain(|slot| !sealed.contains(slot));
+        Ok(())
+    }
+
+    /// Has the guest write out the disks that outlive the VM, which may never run again.
+    pub(super) fn sync_outliving(&mut self) -> Result<()> {
+        if self.vm.record.spec.mounts.outlive() && self.vm.record.status != Status::Paused {
+            self.guest.ask(&Request::Sync)?;
         }
         Ok(())
     }
 
-    /// Saves the frozen guest into the VM's own folder, and gives the sealed layers.
-    fn save(&mut self) -> Result<Layers> {
-        let layers = &mut self.vm.record.layers;
-        let resolved = self.uplink.resolved()?;
-        let (memory, disk_sealed) = self.guest.save(&self.vm.folder, layers, MOST_RUNS)?;
-        layers.memory = Some(Memory { resolved, ..memory });
-        self.has_spare = !disk_sealed;
-        Ok(if self.has_spare { layers.sealed().sealed() } else { layers.sealed() })
-    }
-
-    /// Does `work` with the guest frozen and a spare at hand. The guest is then as it was, unless
+    /// Does `work` with the guest frozen and spares at hand. The guest is then as it was, unless
     /// `work` has ended the keeper's.
     fn while_frozen<T>(&mut self, work: impl FnOnce(&mut Self) -> Result<T>) -> Result<Result<T>> {
         let was_running = self.agent.is_some();
-        let mut ready = self.add_spare();
+        let mut ready = self.disk_slots().try_for_each(|slot| self.add_spare(slot));
         if was_running && ready.is_ok() {
             ready = self.freeze()?;
         }
@@ -95,7 +93,7 @@ impl Keeper {
     }
 
     pub(super) fn snapshot(&mut self, target: &Folder) -> Result<Result<Layers>> {
-        let saved = self.while_frozen(Self::save)?;
+        let saved = self.while_frozen(Self::save)?.and_then(|()| self.sealed_layers());
         Ok(saved.and_then(|layers| layers.seal_and_link(&self.vm.folder, target).map(|()| layers)))
     }
 
@@ -108,38 +106,18 @@ impl Keeper {
     }
 
     fn fall_asleep(&mut self) -> Result<()> {
-        self.save()?.sync(&self.vm.folder)?;
-        self.compact_disk()?;
-        let mut asleep = self.vm.record.clone();
-        asleep.layers.disk.pop_if(|_| self.has_spare);
+        self.sync_outliving()?;
+        self.save()?;
+        self.disk_slots().try_for_each(|slot| self.compact(slot))?;
+        self.attached.0.values().try_for_each(|volume| volume.keep_claim().and(volume.tidy()))?;
+        let mut asleep = Record { layers: self.sealed_layers()?, ..self.vm.record.clone() };
+        asleep.layers.sync(&self.vm.folder)?;
+        asleep.layers.add_tops(&self.vm.folder)?;
         asleep.set_status(Status::Asleep);
         // Held until the keeper has gone, so that a wake waits for that.
         self.vm.folder.as_file().lock()?;
         self.vm.folder.write(&asleep, true).inspect_err(|_| drop(self.vm.unlock()))?;
         (self.vm.record, self.outcome) = (asleep, Some(Status::Asleep));
         Ok(())
-    }
-
-    fn compact_disk(&mut self) -> Result<()> {
-        let disk = &self.vm.record.layers.disk;
-        let (sealed, private) = disk.split_at(disk.len() - 1 - usize::from(self.has_spare));
-        let Some(merged) = layers::compact(&self.vm.folder, sealed, self.vm.record.spec.disk)?
-        else {
-            return Ok(());
-        };
-        let mut record = self.vm.record.clone();
-        record.layers.disk = [&merged, private].concat();
-        self.vm.folder.write(&record, record.is_durable())?;
-        self.vm.record = record;
-        self.guest
-            .vmm
-            .call(&Command::Restack(layers::open_sealed(&self.vm.folder, &merged)?))
-            .map(drop)
-    }
-
-    /// Housekeeping after a save. What cannot be done now, for lack of room, is done after the next.
-    pub(super) fn tidy_layers(&mut self) {
-        let _ = self.compact_disk();
-        let _ = self.vm.record.layers.remove_others(&self.vm.folder);
     }
 }

@@ -13,8 +13,8 @@ use crate::calls::{CopyOptions, Launch, Subject};
 use crate::folder::Folder;
 use crate::guest::{Guest, Link};
 use crate::ignition::{Ignition, Route};
-use crate::layers;
-use crate::mounts::shelf;
+use crate::layers::{self, Pile};
+use crate::mounts::{Attached, shelf};
 use crate::network::Uplink;
 use crate::record::{Record, Status};
 use crate::snapshot::Snapshot;
@@ -35,12 +35,12 @@ struct Start<'a> {
     client: &'a UnixStream,
 }
 
-type Running = (Presence, Guest, Uplink, Link);
+type Running = (Presence, Guest, Uplink, Attached, Link);
 
 pub(super) fn start(launch: &Launch, client: &UnixStream, timings: &mut Timings) -> Result<Keeper> {
-    let state = State(launch.place.state.clone());
+    let state = launch.place.state();
     let start = Start { launch, state: &state, client };
-    let (vm, (presence, guest, uplink, agent)) = match &launch.subject {
+    let (vm, (presence, guest, uplink, attached, agent)) = match &launch.subject {
         Subject::New(spec) => start.new_vm(Record::new((**spec).clone()), None, timings)?,
         Subject::Copy { folder, origin, options } => {
             let snapshot = Snapshot::open(Folder::open(folder)?)?;
@@ -48,7 +48,7 @@ pub(super) fn start(launch: &Launch, client: &UnixStream, timings: &mut Timings)
         }
         Subject::Existing { vm, cold } => start.existing(Vm::claim(&state, vm)?, *cold, timings)?,
     };
-    vm.unlock()?;
+    vm.unlock().and(attached.unlock())?;
     let spec = &vm.record.spec;
     Ok(Keeper {
         timeout: spec.command.timeout.and_then(|timeout| Instant::now().checked_add(timeout)),
@@ -58,6 +58,7 @@ pub(super) fn start(launch: &Launch, client: &UnixStream, timings: &mut Timings)
         presence,
         guest,
         uplink,
+        attached,
         agent: Some(agent),
         upstream: Upstream { outbox: Default::default(), stdin_room: STDIN_WINDOW },
         log: Default::default(),
@@ -67,25 +68,25 @@ pub(super) fn start(launch: &Launch, client: &UnixStream, timings: &mut Timings)
         stopping: None,
         killed: false,
         exited: false,
-        has_spare: false,
+        spares: Default::default(),
         outcome: None,
     })
 }
 
 fn copy_of(snapshot: &Snapshot, origin: &str, options: &CopyOptions) -> Result<Record> {
-    let CopyOptions { name, labels, remove, cold, resize, jailer, network } = options.clone();
+    let CopyOptions { name, labels, remove, cold, update, jailer, network, mounts } =
+        options.clone();
+    let mut layers = snapshot.manifest.layers.clone();
+    layers.memory.take_if(|_| cold);
     let mut spec =
         VmSpec { name, hostname: None, remove, jailer, ..snapshot.source()?.spec.clone() };
     spec.labels.extend(labels);
     spec.network = spec.network.for_copy(network)?;
-    let spec = resize.applied_to(&spec)?;
-    let mut record = Record {
-        origin: Some(origin.into()),
-        layers: snapshot.manifest.layers.clone(),
-        ..Record::new(spec)
-    };
-    record.layers.memory.take_if(|_| cold);
-    Ok(record)
+    for index in mounts.volumes.iter().flat_map(|new| spec.mounts.volume_at(&new.target)) {
+        layers.volumes.get_mut(index).into_iter().for_each(|replaced| *replaced = Pile::default());
+    }
+    spec.mounts = spec.mounts.for_copy(mounts, spec.name.as_deref(), layers.memory.is_some())?;
+    Ok(Record { origin: Some(origin.into()), layers, ..Record::new(update.applied_to(&spec)?) })
 }
 
 impl Start<'_> {
@@ -104,16 +105,20 @@ impl Start<'_> {
         ignition.retry(|| {
             let (draft, mut record) = (self.state.draft()?, record.clone());
             source.map_or(Ok(()), |snapshot| record.layers.link(&snapshot.folder, &draft))?;
-            if !record.layers.disk.is_empty() {
-                record.layers.disk.push(layers::create_file(&draft)?.0);
-            }
+            record.layers.add_tops(&draft)?;
             shelf::stock(self.state, &draft, &record.spec.mounts, &mut record.layers.code)?;
             let mut uplink = Uplink::open(&self.launch.place, &mut record)?;
-            let mut guest =
-                match ignition.start(&draft, &mut record.layers, !record.spec.remove, timings) {
-                    Ok(guest) => guest,
-                    Err(error) => return Ok(Err(error)),
-                };
+            let (attached, devices) = Attached::open(&self.launch.place, &draft, &mut record)?;
+            let mut guest = match ignition.start(
+                &draft,
+                &mut record.layers,
+                devices,
+                !record.spec.remove,
+                timings,
+            ) {
+                Ok(guest) => guest,
+                Err(error) => return Ok(Err(error)),
+            };
             let presence = Presence::take(&draft)?;
             record.set_status(Status::Running);
             let vm = Vm::publish(self.state, draft, record)?;
@@ -123,7 +128,7 @@ impl Start<'_> {
                 ignition.route,
                 timings,
             ) {
-                Ok(link) => Ok(Ok((vm, (presence, guest, uplink, link)))),
+                Ok(link) => Ok(Ok((vm, (presence, guest, uplink, attached, link)))),
                 Err(error) => self.state.withdraw(vm.folder).map(|_| Err(error)),
             }
         })
@@ -141,18 +146,21 @@ impl Start<'_> {
         let ignition = self.ignition(&from)?;
         let running = ignition.retry(|| {
             vm.record = from.clone();
-            match before.layers.disk.last() {
-                // Only a wake that failed can have written to a sleeping VM's top.
-                Some(top) if before.status == Status::Asleep => {
-                    layers::open_top(&vm.folder, top)?.set_len(0)?
+            for (files, size) in vm.record.layers.disks(before.spec.disk) {
+                match files.last().filter(|_| before.status == Status::Asleep) {
+                    // Only a wake that failed can have written to a sleeping VM's top.
+                    Some(top) => layers::open_top(&vm.folder, top)?.set_len(0)?,
+                    None => drop(layers::settle(&vm.folder, files, size)?),
                 }
-                _ => drop(layers::settle(&vm.folder, &before.layers.disk, before.spec.disk)?),
             }
             let mut uplink = Uplink::open(&self.launch.place, &mut vm.record)?;
+            let (attached, devices) =
+                Attached::open(&self.launch.place, &vm.folder, &mut vm.record)?;
             let attempt = || {
                 let mut guest = ignition.start(
                     &vm.folder,
                     &mut vm.record.layers,
+                    devices,
                     !from.spec.remove,
                     timings,
                 )?;
@@ -166,7 +174,7 @@ impl Start<'_> {
                     ignition.route,
                     timings,
                 )?;
-                Ok((presence, guest, uplink, link))
+                Ok((presence, guest, uplink, attached, link))
             };
             let result = attempt();
             if result.is_err() {

@@ -7,7 +7,7 @@ use std::os::unix::net::UnixStream;
 
 use anyhow::{Context, Result, bail};
 use firesteel_host::Outside;
-use firesteel_net::gateway::{self, News, Order, Refusal, Report, Resolved, Settings};
+use firesteel_net::gateway::{News, Order, Refusal, Report, Resolved, Settings};
 use firesteel_net::policy::{Policy, domain};
 use firesteel_net::port::Published;
 use firesteel_net::tap::{self, Firewall, Tap};
@@ -21,8 +21,8 @@ use super::private::{Membership, overlap};
 use super::{NetMode, OwnTap, Reach};
 use crate::calls::Place;
 use crate::guest::PATIENCE;
+use crate::outside::{self, Errand};
 use crate::record::Record;
-use crate::state::State;
 use crate::vmm::Vmm;
 
 const GONE: &str = "the VM's network gateway has failed";
@@ -60,7 +60,7 @@ impl Uplink {
         };
         let mut reach = Reach { tap: uplink.open_tap(record)?, ..Reach::default() };
         for name in &spec.networks {
-            let (membership, socket) = Membership::join(&State(place.state.clone()), name, record)?;
+            let (membership, socket) = Membership::join(&place.state(), name, record)?;
             let subnet = membership.address.trunc();
             if let Some((other, _)) =
                 reach.networks.iter().find(|(_, own)| overlap(own.trunc(), subnet))
@@ -130,9 +130,8 @@ impl Uplink {
             bail!(GONE)
         };
         drop(rustix::io::fcntl_dupfd_cloexec(rustix::stdio::stderr(), DESCRIPTOR_ROOM));
-        let mut link = Duplex::new(self.outside.call(gateway::serve).context(GONE)?);
+        let mut link = Duplex::new(outside::call(&self.outside, &Errand::Gateway).context(GONE)?);
         link.socket.set_read_timeout(Some(PATIENCE))?;
-        link.push(&gateway::VERSION)?;
         let directories =
             self.memberships.iter().map(Membership::directory).collect::<Result<_>>()?;
         let (stack, policy) = (stack.map(Handle::new), self.policy.clone());

@@ -7,7 +7,8 @@ use anyhow::Result;
 use super::Service;
 use crate::calls::{Tools, answer};
 use crate::ignition::{Ignition, Route};
-use crate::layers;
+use crate::mounts::{Attached, HostPaths, MountChanges};
+use crate::record::Record;
 use crate::timings::Timings;
 use crate::vm::Vm;
 
@@ -19,11 +20,24 @@ impl Service {
             let route = Route::choose(spec, &manifest.layers);
             let ignition = Ignition::new(&self.state, &self.place, tools, spec, route)?;
             let mut guest = ignition.retry(|| {
-                let mut layers = manifest.layers.clone();
-                if !layers.disk.is_empty() {
-                    layers.disk.push(layers::create_file(&draft)?.0);
-                }
-                Ok(ignition.start(&draft, &mut layers, false, &mut Timings::default()))
+                let mut record =
+                    Record { layers: manifest.layers.clone(), ..Record::new(spec.clone()) };
+                record.layers.add_tops(&draft)?;
+                // Saved memory needs its devices, and a boot needs none.
+                let changes =
+                    MountChanges { host_paths: Some(HostPaths::ReadOnly), ..Default::default() };
+                record.spec.mounts = match route {
+                    Route::Saved => record.spec.mounts.for_copy(changes, None, true)?,
+                    _ => Default::default(),
+                };
+                let (_, devices) = Attached::open(&self.place, &draft, &mut record)?;
+                Ok(ignition.start(
+                    &draft,
+                    &mut record.layers,
+                    devices,
+                    false,
+                    &mut Timings::default(),
+                ))
             })?;
             // The VMM has its files open, and ends with this process. So a kill leaves nothing.
             drop(draft);

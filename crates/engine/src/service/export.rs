@@ -7,6 +7,8 @@ use anyhow::{Context, Result};
 use firesteel_proto::agent::{CHUNK, Exit, Input, Output};
 use firesteel_proto::frame::{self, Bytes, Inbox};
 
+use serde::Serialize;
+
 use super::Service;
 use crate::calls::{answer, failure};
 use crate::export::machine;
@@ -18,9 +20,19 @@ impl Service {
             Ok(snapshot) => snapshot,
             Err(error) => return answer::<()>(&self.client, Err(error)),
         };
-        answer(&self.client, Ok(&snapshot.manifest));
+        let Snapshot { folder, manifest } = &snapshot;
+        self.pour(manifest, |output| machine::write(folder, &manifest.layers, output));
+    }
+
+    /// Answers with `first`, and then sends what `write` writes as a process's output would come.
+    pub(super) fn pour(
+        &self,
+        first: impl Serialize,
+        write: impl FnOnce(&mut BufWriter<Outgoing<'_>>) -> Result<()>,
+    ) {
+        answer(&self.client, Ok(first));
         let mut output = BufWriter::with_capacity(CHUNK, Outgoing(&self.client));
-        let last = match machine::write(&snapshot.folder, &snapshot.manifest.layers, &mut output) {
+        let last = match write(&mut output).and_then(|()| Ok(output.flush()?)) {
             Ok(()) => Output::Exited(Exit::default()),
             Err(error) => Output::Failed(failure(&error)),
         };
@@ -45,7 +57,7 @@ impl Service {
     }
 }
 
-struct Outgoing<'a>(&'a UnixStream);
+pub(super) struct Outgoing<'a>(&'a UnixStream);
 
 impl Write for Outgoing<'_> {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {

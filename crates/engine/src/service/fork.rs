@@ -1,19 +1,22 @@
 //! Starts copies of a VM or a snapshot.
 
 use std::collections::VecDeque;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail, ensure};
 
 use super::Service;
-use crate::calls::{CopyOptions, Original, Started, Subject, Tools, receive_answer};
-use crate::record::VmId;
+use crate::calls::{CopyOptions, Description, Original, Started, Subject, Tools, receive_answer};
+use crate::folder::Folder;
+use crate::keepers;
+use crate::record::{Status, VmId};
 use crate::snapshot::Snapshot;
-use crate::spec::{VmSpec, check_name};
+use crate::spec::VmSpec;
 use crate::state::Area;
 use crate::vm::Vm;
 
-const MOST_COPIES: usize = 4096;
+const CHOOSE: &str =
+    "and two writers could corrupt it; choose with `--host-paths share`, `ro` or `copy`";
 /// Enough starts at once to keep a CPU busy while some wait for the disk.
 const STARTS_PER_CPU: usize = 2;
 
@@ -30,25 +33,21 @@ impl Service {
         options: &CopyOptions,
         tools: &Tools,
     ) -> Result<Vec<VmId>> {
-        ensure!(
-            (1..=MOST_COPIES).contains(&count),
-            "one fork makes 1 to {MOST_COPIES} copies, not {count}"
-        );
-        let numbered = |number| {
-            options
-                .name
-                .as_ref()
-                .map(|name| if count == 1 { name.clone() } else { format!("{name}-{number}") })
+        let copy = |name| CopyOptions { name, ..options.clone() };
+        let copies = Vec::from_iter(options.names(count)?.into_iter().map(copy));
+        let unsettled = |spec: &VmSpec| match options.mounts.host_paths {
+            Some(_) => Vec::new(),
+            None => options.mounts.inherited(&spec.mounts),
         };
-        let copies = Vec::from_iter(
-            (1..=count).map(|number| CopyOptions { name: numbered(number), ..options.clone() }),
-        );
-        copies.iter().flat_map(|copy| &copy.name).try_for_each(|name| check_name("name", name))?;
         match self.resolve(original)? {
             Found::Snapshot(name, snapshot) => {
+                let _turn = self.be_only_writer(&unsettled(&snapshot.source()?.spec), count)?;
                 self.start_copies(&snapshot.folder.path, name, copies, tools)
             }
             Found::Vm(vm) => {
+                if let Some(path) = unsettled(&vm.record.spec).first() {
+                    bail!("the VM {} can write {}, {CHOOSE}", vm.record.name(), path.display());
+                }
                 let origin = vm.record.name().to_owned();
                 let (draft, manifest) = self.capture(vm)?;
                 // No copy needs the saved memory after a power cut, and the disk is synced.
@@ -56,6 +55,23 @@ impl Service {
                 self.start_copies(&draft.path, &origin, copies, tools)
             }
         }
+    }
+
+    /// Refuses to start `count` writers of `paths` unless they would have one. No other restore
+    /// passes this while the result lives.
+    fn be_only_writer(&self, paths: &[PathBuf], count: usize) -> Result<Option<Folder>> {
+        let Some(first) = paths.first() else { return Ok(None) };
+        ensure!(count == 1, "each copy could write {}, {CHOOSE}", first.display());
+        let turn = self.state.open_area(Area::Vms)?;
+        turn.as_file().lock()?;
+        for vm in Vm::all(&self.state)?.iter().filter(|vm| vm.has_processes()) {
+            if let Some(path) =
+                vm.spec.mounts.writable_paths().find(|&own| paths.iter().any(|it| it == own))
+            {
+                bail!("the VM {} can write {}, {CHOOSE}", vm.name(), path.display());
+            }
+        }
+        Ok(Some(turn))
     }
 
     fn resolve<'a>(&self, original: &'a Original) -> Result<Found<'a>> {
@@ -76,15 +92,18 @@ impl Service {
         }
     }
 
-    pub(super) fn describe(&self, original: &Original) -> Result<(VmSpec, bool)> {
+    pub(super) fn describe(&self, original: &Original) -> Result<Description> {
         Ok(match self.resolve(original)? {
-            Found::Vm(Vm { record, .. }) => {
-                let has_memory = record.is_live() || record.layers.memory.is_some();
-                (record.spec, has_memory)
-            }
-            Found::Snapshot(_, snapshot) => {
-                (snapshot.source()?.spec.clone(), snapshot.manifest.has_memory())
-            }
+            Found::Vm(Vm { record, .. }) => Description {
+                has_memory: record.has_processes(),
+                running: (record.status == Status::Running).then(|| record.name().into()),
+                spec: record.spec,
+            },
+            Found::Snapshot(_, snapshot) => Description {
+                spec: snapshot.source()?.spec.clone(),
+                has_memory: snapshot.manifest.has_memory(),
+                running: None,
+            },
         })
     }
 
@@ -109,7 +128,8 @@ impl Service {
                 let name = options.name.clone();
                 starting.push_back((
                     name,
-                    self.launch(
+                    keepers::launch(
+                        &self.place,
                         Subject::Copy {
                             folder: folder.into(),
                             origin: origin.into(),

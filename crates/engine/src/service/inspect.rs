@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use super::Service;
 use super::networks::ask_about_network;
-use super::resize::guest_memory;
+use super::update::guest_memory;
 use crate::folder::Folder;
 use crate::record::Record;
 use crate::roles;
@@ -22,7 +22,7 @@ use crate::vm::Vm;
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Details {
     pub record: Record,
-    pub files: Share,
+    pub files: Room,
     /// While it is running or paused.
     pub usage: Option<Usage>,
     /// While it is running. The guest can say what it likes.
@@ -45,12 +45,12 @@ pub struct Usage {
 pub struct SnapshotDetails {
     pub name: String,
     pub manifest: Manifest,
-    pub files: Share,
+    pub files: Room,
 }
 
 /// Room on the host's disk.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
-pub struct Share {
+pub struct Room {
     pub size: ByteSize,
     /// The part that nothing else shares, and so what removal would free.
     pub unique: ByteSize,
@@ -59,13 +59,14 @@ pub struct Share {
 /// How many there are of each kind, and the room that they take together.
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub struct DiskUsage {
-    pub vms: (usize, Share),
-    pub snapshots: (usize, Share),
-    pub cache: (usize, Share),
+    pub vms: (usize, Room),
+    pub snapshots: (usize, Room),
+    pub volumes: (usize, Room),
+    pub cache: (usize, Room),
 }
 
 /// Counts each file once, however many of `folders` have it. Those that vanish count as empty.
-fn share<F: std::borrow::Borrow<Folder>>(folders: impl IntoIterator<Item = F>) -> Share {
+pub(super) fn room<F: std::borrow::Borrow<Folder>>(folders: impl IntoIterator<Item = F>) -> Room {
     let mut files = HashMap::new();
     for folder in folders {
         let folder = folder.borrow();
@@ -77,7 +78,7 @@ fn share<F: std::borrow::Borrow<Folder>>(folders: impl IntoIterator<Item = F>) -
     }
     let unique =
         files.values().filter(|(_, elsewhere)| *elsewhere == 0).map(|(size, _)| size).sum();
-    Share { size: ByteSize(files.values().map(|(size, _)| size).sum()), unique: ByteSize(unique) }
+    Room { size: ByteSize(files.values().map(|(size, _)| size).sum()), unique: ByteSize(unique) }
 }
 
 /// `None` if the processes have ended meanwhile.
@@ -85,7 +86,7 @@ fn usage(keeper: Pid) -> Option<Usage> {
     let keeper_pid = keeper.as_raw_pid();
     let read = |pid: i32, file: &str| std::fs::read_to_string(format!("/proc/{pid}/{file}")).ok();
     let children = read(keeper_pid, &format!("task/{keeper_pid}/children"))?;
-    // The others are switches.
+    // The others are switches and file servers.
     let is_vmm = |&pid: &i32| read(pid, "cmdline").is_some_and(|line| line.contains(roles::VMM));
     let vmm_pid = children.split_whitespace().flat_map(str::parse).find(is_vmm)?;
     let (mut ticks, mut kibibytes) = (0, 0);
@@ -119,7 +120,7 @@ impl Service {
         let mut vm = Vm::find(&self.state, name)?;
         Ok(Details {
             traffic: ask_about_network(&mut vm),
-            files: share([&vm.folder]),
+            files: room([&vm.folder]),
             usage: vm.keeper()?.and_then(usage),
             guest_memory: guest_memory(&vm),
             record: vm.record,
@@ -130,7 +131,7 @@ impl Service {
         let mut all = Vec::new();
         for name in self.state.names(Area::Snapshots)? {
             if let Some(Snapshot { folder, manifest }) = Snapshot::lookup(&self.state, &name)? {
-                all.push(SnapshotDetails { name, manifest, files: share([folder]) });
+                all.push(SnapshotDetails { name, manifest, files: room([folder]) });
             }
         }
         all.sort_by_key(|snapshot| std::cmp::Reverse(snapshot.manifest.created));
@@ -144,12 +145,13 @@ impl Service {
             names.retain(|name| !name.starts_with('.'));
             anyhow::Ok((
                 names.len(),
-                share(names.iter().flat_map(|name| self.state.open(area, name)).flatten()),
+                room(names.iter().flat_map(|name| self.state.open(area, name)).flatten()),
             ))
         };
         Ok(DiskUsage {
             vms: measure(Area::Vms)?,
             snapshots: measure(Area::Snapshots)?,
+            volumes: measure(Area::Volumes)?,
             cache: measure(Area::Cache)?,
         })
     }

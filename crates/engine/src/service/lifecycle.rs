@@ -9,9 +9,10 @@ use rustix::process::Signal;
 
 use super::streams::Changes;
 use super::{Service, not_running, order, running};
-use crate::calls::{Order, Started, Subject, Tools, receive_answer};
+use crate::calls::{Order, receive_answer};
 use crate::folder::io_kind;
-use crate::keeper::ALREADY_RUNNING;
+use crate::guest::WRITING_GRACE;
+use crate::mounts::volume::Volume;
 use crate::network::Network;
 use crate::record::{Ending, Record, Status, VmId};
 use crate::spec::{VmSpec, check_name};
@@ -27,6 +28,11 @@ impl Service {
             .networks
             .iter()
             .try_for_each(|name| Network::borrow(&self.state, name).map(drop))?;
+        spec.mounts
+            .volumes
+            .iter()
+            .flat_map(|it| &it.name)
+            .try_for_each(|name| Volume::ensure(&self.state, name))?;
         let (draft, mut record) = (self.state.draft()?, Record::new(spec));
         crate::mounts::shelf::stock(
             &self.state,
@@ -48,7 +54,9 @@ impl Service {
             (found, _) => found?,
         };
         if force && let Some(keeper) = vm.connect() {
-            keeper.set_read_timeout(Some(KEEPER_GRACE))?;
+            let writing =
+                if vm.record.spec.mounts.outlive() { WRITING_GRACE } else { Duration::ZERO };
+            keeper.set_read_timeout(Some(KEEPER_GRACE + writing))?;
             if channel::send(&keeper, &Order::Destroy).is_ok()
                 && receive_answer::<Status>(&keeper)
                     .is_err_and(|error| io_kind(&error) == Some(ErrorKind::WouldBlock))
@@ -63,21 +71,6 @@ impl Service {
             "the VM {name} is {status}; stop it first, or use `rm -f`"
         );
         self.state.withdraw(vm.folder).map(drop)
-    }
-
-    /// The VM, woken if it was asleep. Of several callers, one wakes it and the others wait.
-    pub(super) fn awake(&self, name: &str) -> Result<Vm> {
-        let vm = Vm::find(&self.state, name)?;
-        if vm.record.status != Status::Asleep {
-            return Ok(vm);
-        }
-        let subject = Subject::Existing { vm: vm.record.name().into(), cold: false };
-        match receive_answer::<Started>(self.launch(subject, Tools::none())?) {
-            Err(error) if error.to_string() != ALREADY_RUNNING => {
-                Err(error.context(format!("cannot wake {name}")))
-            }
-            _ => Vm::find(&self.state, vm.record.name()),
-        }
     }
 
     /// A sleeping VM is woken to stop, since its memory holds writes that its disk does not.

@@ -7,22 +7,23 @@ mod fork;
 mod inspect;
 mod lifecycle;
 mod networks;
-mod resize;
 mod snapshots;
 mod streams;
+mod update;
+mod volumes;
 
 use std::os::unix::net::UnixStream;
 
 use anyhow::{Result, anyhow};
-use firesteel_proto::agent::Failure;
-use firesteel_proto::{channel, frame};
-use serde::de::DeserializeOwned;
+use firesteel_proto::frame;
 
-pub use self::inspect::{Details, DiskUsage, Share, SnapshotDetails, Usage};
-use crate::calls::{Call, Launch, Order, Place, Subject, Tools, answer, receive_answer};
+pub use self::inspect::{Details, DiskUsage, Room, SnapshotDetails, Usage};
+pub use self::volumes::VolumeDetails;
+use crate::cache;
+use crate::calls::{Call, Order, Place, answer};
+use crate::keepers::{self, order};
 use crate::state::State;
 use crate::vm::Vm;
-use crate::{cache, roles};
 
 struct Service {
     place: Place,
@@ -32,7 +33,7 @@ struct Service {
 
 pub fn serve(client: UnixStream) -> Result<()> {
     let (place, call): (Place, Call) = frame::receive(&client)?;
-    let service = Service { state: State(place.state.clone()), place, client };
+    let service = Service { state: place.state(), place, client };
     let client = &service.client;
     match call {
         Call::List => answer(client, service.list()),
@@ -47,7 +48,7 @@ pub fn serve(client: UnixStream) -> Result<()> {
         Call::Resume(vm) => answer(client, service.tell_running(&vm, &Order::Resume)),
         Call::Sleep(vm) => answer(client, service.sleep(&vm)),
         Call::Wake(vm) => answer(client, service.awake(&vm).and_then(|vm| running(&vm))),
-        Call::Resize { vm, resize } => answer(client, service.resize(&vm, resize)),
+        Call::Update { vm, update } => answer(client, service.update(&vm, update)),
         Call::Attach(vm) => service.attach(&vm),
         Call::Agent { vm, visit } => service.reach_agent(&vm, visit.as_ref()),
         Call::Logs { vm, follow } => service.logs(&vm, follow),
@@ -68,6 +69,13 @@ pub fn serve(client: UnixStream) -> Result<()> {
         Call::RemoveNetwork(name) => answer(client, service.remove_network(&name)),
         Call::Capture(vm) => service.capture_frames(&vm),
         Call::StoreDisk(disk) => service.store_disk(disk),
+        Call::CreateVolume { name, size } => answer(client, service.create_volume(&name, size)),
+        Call::Volumes => answer(client, service.volumes()),
+        Call::RemoveVolume(name) => answer(client, service.remove_volume(&name)),
+        Call::GrowVolume { name, size } => answer(client, service.grow_volume(&name, size)),
+        Call::CloneVolume { source, name } => answer(client, service.clone_volume(&source, &name)),
+        Call::ExportVolume(source) => service.export_volume(&source),
+        Call::ImportVolume(name) => answer(client, service.import_volume(&name)),
         Call::DiskUsage => answer(client, service.disk_usage()),
         Call::TryJail => answer(client, firesteel_jail::trial()),
         Call::ClearCache(image) => answer(client, cache::clear(&service.state, image)),
@@ -76,23 +84,8 @@ pub fn serve(client: UnixStream) -> Result<()> {
 }
 
 impl Service {
-    /// Starts a keeper. Its answer comes on the socket, and closing that first cancels the start.
-    fn launch(&self, subject: Subject, tools: Tools) -> Result<UnixStream> {
-        let keeper = firesteel_host::spawn_here(roles::KEEPER)?;
-        frame::send(&keeper, &Launch { place: self.place.clone(), tools, subject, attach: None })?;
-        Ok(keeper)
-    }
-}
-
-/// Gives the VM's keeper an order. `None` means that there is no keeper, or that it went away
-/// first; the VM's record then tells what has become of it.
-fn order<T: DeserializeOwned>(vm: &Vm, order: &Order) -> Result<Option<T>> {
-    let Some(keeper) = vm.connect().filter(|keeper| channel::send(keeper, order).is_ok()) else {
-        return Ok(None);
-    };
-    match receive_answer(&keeper) {
-        Err(error) if !error.is::<Failure>() => Ok(None),
-        answer => answer.map(Some),
+    fn awake(&self, name: &str) -> Result<Vm> {
+        keepers::awake(&self.place, name)
     }
 }
 

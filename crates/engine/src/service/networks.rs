@@ -9,11 +9,11 @@ use firesteel_proto::vmm::Traffic;
 use ipnet::Ipv4Net;
 
 use super::Service;
-use super::resize::PATIENCE;
+use super::update::PATIENCE;
 use crate::calls::Order;
 use crate::folder::if_found;
 use crate::network::{Network, NetworkDetails};
-use crate::record::Status;
+use crate::record::Record;
 use crate::spec::check_name;
 use crate::state::Area;
 use crate::vm::Vm;
@@ -45,7 +45,7 @@ impl Service {
     /// The names of those that hold an address on each network.
     fn members(&self) -> Result<impl Fn(&str) -> Vec<String>> {
         let mut vms = Vm::all(&self.state)?;
-        vms.retain(|vm| vm.is_live() || vm.status == Status::Asleep);
+        vms.retain(Record::has_processes);
         Ok(move |name: &str| {
             let on_it = vms.iter().filter(|vm| vm.spec.network.networks.iter().any(|n| n == name));
             on_it.map(|vm| vm.name().into()).collect()

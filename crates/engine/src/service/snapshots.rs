@@ -1,11 +1,15 @@
 //! Taking snapshots of VMs, and putting VMs back to them.
 
-use anyhow::{Result, anyhow, ensure};
+use std::mem::take;
+
+use anyhow::{Result, anyhow, bail, ensure};
 use firesteel_proto::channel::Handle;
 
 use super::{Service, order};
 use crate::calls::Order;
-use crate::layers::{self, Layers};
+use crate::layers::{self, Layers, Pile};
+use crate::mounts::volume::Volume;
+use crate::mounts::{Attached, VolumeMount, writer};
 use crate::record::{Ending, Status};
 use crate::snapshot::{self, Manifest, Snapshot, Source};
 use crate::spec::{VmSpec, check_name};
@@ -31,7 +35,8 @@ impl Service {
             }
             vm = vm.lock(&self.state)?.ok_or_else(|| missing(&name))?;
             if !vm.record.is_live() {
-                return capture_at_rest(&mut vm, &draft).map(|manifest| (draft, manifest));
+                let manifest = self.capture_at_rest(&mut vm, &mut Attached::default(), &draft)?;
+                return Ok((draft, manifest));
             }
             vm.unlock()?;
         }
@@ -83,33 +88,80 @@ impl Service {
             same_cards || !target.manifest.has_memory(),
             "the snapshot is of a VM with another `--net` than {name} has"
         );
+        let own = &vm.record.spec.mounts;
+        if let Some(path) =
+            saved.mounts.writable_paths().find(|&path| own.writable_paths().all(|it| it != path))
+        {
+            bail!("the snapshot is of a VM that can write {}, which {name} cannot", path.display());
+        }
         let undo = format!("{}-undo-{}", &name[..name.len().min(48)], random_hex(6));
-        let draft = self.state.draft()?;
-        capture_at_rest(vm, &draft)?.publish(&self.state, draft, &undo)?;
+        // A named volume goes back too, if the VM has it now. Of any other it gets a branch.
+        let mut mounts = saved.mounts.clone();
+        for volume in &mut mounts.volumes {
+            let is_own = own
+                .volumes
+                .iter()
+                .any(|it| (&it.name, it.writable) == (&volume.name, volume.writable));
+            volume.name.take_if(|_| !is_own);
+        }
+        let (mut held, draft) =
+            (Attached::claim(&self.state, own, &vm.record)?, self.state.draft()?);
+        held.unlock()?;
+        self.capture_at_rest(vm, &mut held, &draft)?.publish(&self.state, draft, &undo)?;
 
         let mut layers = target.share_with(&vm.folder)?;
-        if !layers.disk.is_empty() {
-            layers.disk.push(layers::create_file(&vm.folder)?.0);
+        layers.add_tops(&vm.folder)?;
+        let mut adoptions = Vec::new();
+        for (mount, pile) in mounts.volumes.iter().zip(&mut layers.volumes) {
+            let is_same = |own: &VolumeMount| own.writes().is_some() && own.name == mount.name;
+            if let Some(index) = vm.record.spec.mounts.volumes.iter().position(is_same) {
+                // A sleeping VM keeps its own note of them, and so its wake can make up for a crash.
+                adoptions
+                    .push((index, if layers.memory.is_some() { pile.clone() } else { take(pile) }));
+            }
         }
+        held.0.values().try_for_each(Volume::keep_claim)?;
         let stopped = Status::Stopped(Ending { code: 0, ..Ending::killed() });
         let record = &mut vm.record;
         record.set_status(if layers.memory.is_some() { Status::Asleep } else { stopped });
         let VmSpec { name, hostname, labels, remove, jailer, network, .. } = record.spec.clone();
-        (record.spec, record.layers) =
-            (VmSpec { name, hostname, labels, remove, jailer, network, ..saved.clone() }, layers);
-        vm.save_and_tidy().map(|()| undo)
+        record.spec =
+            VmSpec { name, hostname, labels, remove, jailer, network, mounts, ..saved.clone() };
+        record.layers = layers;
+        vm.save()?;
+        for (index, pile) in adoptions {
+            held.0.get_mut(&index).map_or(Ok(()), |volume| volume.adopt(&vm.folder, pile))?;
+        }
+        vm.record.layers.remove_others(&vm.folder).map(|()| undo)
     }
-}
 
-/// Links the layers of a locked VM that is not running into `draft`.
-fn capture_at_rest(vm: &mut Vm, draft: &Draft) -> Result<Manifest> {
-    let (size, disk) = (vm.record.spec.disk, &mut vm.record.layers.disk);
-    if vm.record.status != Status::Asleep && layers::settle(&vm.folder, disk, size)? {
-        *disk = layers::compact(&vm.folder, disk, size)?.unwrap_or_else(|| disk.clone());
-        disk.push(layers::create_file(&vm.folder)?.0);
-        vm.save_and_tidy()?;
+    /// Links the layers of a locked VM that is not running into `draft`, with those of its named
+    /// volumes. The caller may have `held` some of those.
+    pub(super) fn capture_at_rest(
+        &self,
+        vm: &mut Vm,
+        held: &mut Attached,
+        draft: &Draft,
+    ) -> Result<Manifest> {
+        let is_asleep = vm.record.status == Status::Asleep;
+        let mut changed = false;
+        for (files, size) in vm.record.layers.disks(vm.record.spec.disk).filter(|_| !is_asleep) {
+            changed |= layers::seal_at_rest(&vm.folder, files, size)?;
+        }
+        if changed {
+            vm.save_and_tidy()?;
+        }
+        let (mut layers, mounts) = (vm.record.layers.sealed(), &vm.record.spec.mounts.volumes);
+        layers.seal_and_link(&vm.folder, draft)?;
+        layers.volumes.resize_with(mounts.len(), Pile::default);
+        for (index, mount) in mounts.iter().enumerate().filter(|_| !is_asleep) {
+            layers.volumes[index] = match (held.0.get_mut(&index), &mount.name) {
+                (Some(volume), _) => volume.share_with(draft)?,
+                (None, Some(name)) => writer::capture(&self.place, name, draft)?,
+                (None, None) => continue,
+            };
+        }
+        layers.remove_others(draft)?;
+        Ok(manifest(vm, layers))
     }
-    let layers = vm.record.layers.sealed();
-    layers.seal_and_link(&vm.folder, draft)?;
-    Ok(manifest(vm, layers))
 }

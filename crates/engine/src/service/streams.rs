@@ -16,8 +16,9 @@ use crate::calls::{Order, Tools, answer, failure};
 use crate::folder::Folder;
 use crate::guest::Guest;
 use crate::ignition::{Ignition, Route};
-use crate::layers;
+use crate::layers::{self, Layers};
 use crate::log;
+use crate::mounts::Attached;
 use crate::network::NetMode;
 use crate::record::{Record, Status};
 use crate::session::Stream;
@@ -96,17 +97,30 @@ impl Service {
 
     /// Boots a locked VM without its workload, for as long as the client stays.
     fn visit(&self, mut vm: Vm, tools: &Tools) -> Result<()> {
-        layers::settle(&vm.folder, &vm.record.layers.disk, vm.record.spec.disk)?;
+        for (files, size) in vm.record.layers.disks(vm.record.spec.disk) {
+            layers::settle(&vm.folder, files, size)?;
+        }
         let route = Route::choose(&vm.record.spec, &vm.record.layers);
         let ignition = Ignition::new(&self.state, &self.place, tools, &vm.record.spec, route)?;
-        let (mut guest, layers): (Guest, _) = ignition.retry(|| {
-            let mut layers = vm.record.layers.clone();
-            let guest = ignition.start(&vm.folder, &mut layers, true, &mut Timings::default());
-            Ok(guest.map(|guest| (guest, layers)))
+        let (mut guest, attached, layers): (Guest, _, _) = ignition.retry(|| {
+            let mut record = vm.record.clone();
+            let (attached, devices) = Attached::open(&self.place, &vm.folder, &mut record)?;
+            let guest = ignition.start(
+                &vm.folder,
+                &mut record.layers,
+                devices,
+                true,
+                &mut Timings::default(),
+            );
+            Ok(guest.map(|guest| (guest, attached, record.layers)))
         })?;
-        vm.record.layers.disk = layers.disk;
+        attached.unlock()?;
+        vm.record.layers = Layers { memory: None, ..layers };
         vm.save_and_tidy()?;
-        self.lend(&mut guest, &vm.record)
+        let lent = self.lend(&mut guest, &vm.record);
+        // The next command may want the volumes and drives as soon as it has the VM's lock.
+        drop((guest, attached));
+        lent
     }
 
     /// Answers with `what`, and joins the client to the guest's agent until the client leaves.
@@ -161,8 +175,7 @@ impl Service {
                 };
                 Ok(frame::send(&self.client, &output)?)
             })?;
-            let goes_on =
-                now.is_some_and(|now| now.record.is_live() || now.record.status == Status::Asleep);
+            let goes_on = now.is_some_and(|now| now.record.has_processes());
             match &changes {
                 Some(changes) if goes_on => changes.wait(&self.client)?,
                 _ => return Ok(()),

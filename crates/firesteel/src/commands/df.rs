@@ -8,7 +8,7 @@ use serde_json::json;
 
 use crate::{images, listing};
 
-/// Show the disk space that images, VMs, snapshots and the cache take
+/// Show the disk space that images, VMs, snapshots, volumes and the cache take
 #[derive(clap::Args)]
 pub struct Args {
     /// Print a JSON array with one object for each kind
@@ -19,7 +19,12 @@ pub struct Args {
 pub fn run(args: Args) -> Result<ExitCode> {
     let (images, usage) = (images::store()?.list()?, crate::engine()?.disk_usage()?);
     let size = ByteSize(images.iter().map(|image| image.size).sum());
-    let own = [("vms", usage.vms), ("snapshots", usage.snapshots), ("cache", usage.cache)];
+    let own = [
+        ("vms", usage.vms),
+        ("snapshots", usage.snapshots),
+        ("volumes", usage.volumes),
+        ("cache", usage.cache),
+    ];
     let own = own.map(|(kind, (count, share))| (kind, count, share.size, Some(share.unique)));
     let kinds = [("images", images.len(), size, None)].into_iter().chain(own);
     if args.json {

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::Result;
-use firesteel_engine::{DiskChange, Resize};
+use firesteel_engine::{DiskChange, Update};
 
 use crate::mount_flags::{DISK_FORM, DiskFlag};
 use crate::outcome;
@@ -57,6 +57,6 @@ pub fn run(args: Args) -> Result<ExitCode> {
         Action::Swap(Placement { vm, disk }) => (vm, DiskChange::Swap(disk.store()?)),
         Action::Detach { vm, mount } => (vm, DiskChange::Detach(mount)),
     };
-    let resize = Resize { disks: vec![change], ..Resize::default() };
-    outcome::change_each(&[vm], |engine, vm| engine.resize(vm, resize.clone()))
+    let update = Update { disks: vec![change], ..Update::default() };
+    outcome::change_each(&[vm], |engine, vm| engine.update(vm, update.clone()))
 }

@@ -8,5 +8,5 @@ use anyhow::Result;
 pub struct Args {}
 
 pub fn run(Args {}: Args) -> Result<ExitCode> {
-    firesteel_host::emulated::supervise(firesteel_net::gateway::serve).map(|()| ExitCode::SUCCESS)
+    firesteel_host::emulated::supervise(firesteel_engine::serve_outside).map(|()| ExitCode::SUCCESS)
 }

@@ -43,6 +43,7 @@ mod stats;
 mod stop;
 mod tag;
 mod update;
+mod volume;
 mod wait;
 mod wake;
 
@@ -87,6 +88,7 @@ enum Command {
     Refusals(refusals::Args),
     Capture(capture::Args),
     Network(network::Args),
+    Volume(volume::Args),
     Disk(disk::Args),
     Snapshot(snapshot::Args),
     Restore(restore::Args),
@@ -145,6 +147,7 @@ impl Cli {
             Command::Refusals(args) => refusals::run(args),
             Command::Capture(args) => capture::run(args),
             Command::Network(args) => network::run(args),
+            Command::Volume(args) => volume::run(args),
             Command::Disk(args) => disk::run(args),
             Command::Snapshot(args) => snapshot::run(args),
             Command::Restore(args) => restore::run(args),

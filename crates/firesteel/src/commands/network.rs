@@ -26,14 +26,7 @@ enum Action {
         name: String,
     },
     /// List private networks
-    Ls {
-        /// Print a JSON array with one object for each network
-        #[arg(long)]
-        json: bool,
-        /// Print only names
-        #[arg(short, long, conflicts_with = "json")]
-        quiet: bool,
-    },
+    Ls(listing::Form),
     /// Remove private networks that no VM is running or asleep on
     Rm {
         /// Names of networks
@@ -47,21 +40,17 @@ pub fn run(args: Args) -> Result<ExitCode> {
         Action::Create { subnet, name } => {
             outcome::change_each(&[name], |engine, name| engine.create_network(name, subnet))
         }
-        Action::Ls { json: true, .. } => {
-            listing::print_json(crate::engine()?.networks()?.iter().map(listing::network))
-        }
-        Action::Ls { quiet: true, .. } => {
-            listing::print_lines(crate::engine()?.networks()?.iter().map(|network| &network.name))
-        }
-        Action::Ls { .. } => listing::print_table(
+        Action::Ls(form) => form.print(
+            &crate::engine()?.networks()?,
+            listing::network,
             ["NAME", "SUBNET", "VMS", "CREATED"],
-            crate::engine()?.networks()?.into_iter().map(row),
+            row,
         ),
         Action::Rm { names } => outcome::change_each(&names, Engine::remove_network),
     }
 }
 
-fn row(NetworkDetails { name, network, vms }: NetworkDetails) -> [String; 4] {
+fn row(NetworkDetails { name, network, vms }: &NetworkDetails) -> [String; 4] {
     let created = format!("{} ago", listing::age(network.created));
-    [name, network.subnet.to_string(), vms.len().to_string(), created]
+    [name.clone(), network.subnet.to_string(), vms.len().to_string(), created]
 }

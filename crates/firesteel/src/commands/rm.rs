@@ -6,7 +6,7 @@ use anyhow::Result;
 
 use crate::outcome;
 
-/// Remove VMs and their disks
+/// Remove VMs, with their disks and the volumes that have no name
 #[derive(clap::Args)]
 pub struct Args {
     /// Remove those that are running or asleep too

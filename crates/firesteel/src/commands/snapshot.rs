@@ -27,14 +27,7 @@ enum Action {
         name: String,
     },
     /// List snapshots
-    Ls {
-        /// Print a JSON array with one object for each snapshot
-        #[arg(long)]
-        json: bool,
-        /// Print only names
-        #[arg(short, long, conflicts_with = "json")]
-        quiet: bool,
-    },
+    Ls(listing::Form),
     /// Print all that is known of snapshots, as a JSON array
     Inspect {
         /// Names of snapshots
@@ -70,7 +63,10 @@ pub fn run(args: Args) -> Result<ExitCode> {
         Action::Create { vm, name } => {
             outcome::change_each(&[name], |engine, name| engine.create_snapshot(&vm, name))
         }
-        Action::Ls { json, quiet } => list(&crate::engine()?.snapshots()?, json, quiet),
+        Action::Ls(form) => {
+            let heading = ["NAME", "VM", "IMAGE", "HOLDS", "CREATED", "SIZE", "UNSHARED"];
+            form.print(&crate::engine()?.snapshots()?, listing::snapshot, heading, row)
+        }
         Action::Inspect { names } => {
             let all = crate::engine()?.snapshots()?;
             let find = |name: &String| {
@@ -109,27 +105,18 @@ fn import(path: Option<PathBuf>, name: Option<&str>) -> Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
-fn list(all: &[SnapshotDetails], json: bool, quiet: bool) -> Result<ExitCode> {
-    if json {
-        return listing::print_json(all.iter().map(listing::snapshot));
-    }
-    if quiet {
-        return listing::print_lines(all.iter().map(|snapshot| &snapshot.name));
-    }
-    let rows = all.iter().map(|SnapshotDetails { name, manifest, files }| {
-        let (vm, image) =
-            manifest.source.clone().map(|vm| (vm.name, vm.spec.image.name)).unwrap_or_default();
-        let holds = if manifest.has_memory() { "memory and disk" } else { "disk" };
-        let created = format!("{} ago", listing::age(manifest.created));
-        [
-            name.clone(),
-            vm,
-            image,
-            holds.into(),
-            created,
-            files.size.to_string(),
-            files.unique.to_string(),
-        ]
-    });
-    listing::print_table(["NAME", "VM", "IMAGE", "HOLDS", "CREATED", "SIZE", "UNSHARED"], rows)
+fn row(SnapshotDetails { name, manifest, files }: &SnapshotDetails) -> [String; 7] {
+    let (vm, image) =
+        manifest.source.clone().map(|vm| (vm.name, vm.spec.image.name)).unwrap_or_default();
+    let holds = if manifest.has_memory() { "memory and disk" } else { "disk" };
+    let created = format!("{} ago", listing::age(manifest.created));
+    [
+        name.clone(),
+        vm,
+        image,
+        holds.into(),
+        created,
+        files.size.to_string(),
+        files.unique.to_string(),
+    ]
 }

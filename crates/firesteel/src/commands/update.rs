@@ -3,7 +3,7 @@
 use std::process::ExitCode;
 
 use anyhow::Result;
-use firesteel_engine::Resize;
+use firesteel_engine::Update;
 use firesteel_proto::ByteSize;
 
 use crate::network_flags::PolicyFlags;
@@ -49,7 +49,7 @@ pub struct Args {
 
 pub fn run(args: Args) -> Result<ExitCode> {
     let Args { memory, cpus: vcpus, balloon, rates, policy, vms } = args;
-    let resize = Resize {
+    let update = Update {
         vcpus,
         memory,
         balloon,
@@ -57,5 +57,5 @@ pub fn run(args: Args) -> Result<ExitCode> {
         policy: policy.changes(),
         disks: Vec::new(),
     };
-    outcome::change_each(&vms, |engine, vm| engine.resize(vm, resize.clone()))
+    outcome::change_each(&vms, |engine, vm| engine.update(vm, update.clone()))
 }

@@ -74,7 +74,7 @@ fn a_pack_is_reproducible_and_leaves_out_what_is_ignored() {
 #[test]
 fn images_of_other_makers_mount_and_bad_ones_leave_the_vm_as_it_was() {
     let sources = Sources::new(
-        "mkfs.ext4 -q -b 1024 -d v1 ext4 4097k; mkfs.erofs erofs v2; echo text >text; head -c 1M ext4 >cut
+        "mkfs.ext4 -q -b 1024 -d v1 ext4 4097k; seq 99999 >v2/long; mkfs.erofs -zlz4hc erofs v2; echo text >text; head -c 1M ext4 >cut
         cp ext4 damaged; dd if=/dev/zero of=damaged bs=1k seek=2 count=99 conv=notrunc; mkfifo pipe",
     );
     let vm = sources.start(&["--cold", "--read-only"], &["ext4:/a", "erofs:/b/c"]);
@@ -97,6 +97,7 @@ fn images_of_other_makers_mount_and_bad_ones_leave_the_vm_as_it_was() {
     sources.change(&vm, "attach", "v2:/new").succeeds();
     assert_eq!(vm.sh("cat /a/version /b/c/version /new/version; ! touch /a/x"), "v1\nv2\nv2\n");
 
+    vm.sh("seq 99999 | cmp - /b/c/long");
     detach(&vm, "/b/c").succeeds();
     assert_eq!(vm.sh("ls /b/c"), "");
     assert_eq!(vm.inspect()["code_disks"].as_array().unwrap().len(), 2);
@@ -179,7 +180,7 @@ fn a_created_vm_keeps_its_disk_when_the_cache_goes() {
     firesteel.run(["snapshot", "create", "a", "saved"]).succeeds();
     firesteel.run(["prune", "-f", "--cache"]).succeeds();
     assert_eq!(
-        firesteel.run(["df", "--json"]).succeeds().parse::<serde_json::Value>().unwrap()[3]["count"],
+        firesteel.run(["df", "--json"]).succeeds().parse::<serde_json::Value>().unwrap()[4]["count"],
         0
     );
     firesteel.run(["restore", "--name", "b", "saved"]).succeeds();

@@ -12,7 +12,7 @@ use rustix::process::{getegid, geteuid};
 
 use super::folder::{Folder, socket};
 use super::supervisor::{Reply, SUPERVISOR_ROLE, Start, VERSION};
-use super::{Settings, exposed, find_qemu};
+use super::{Settings, exposed, find_qemu, grants};
 use crate::seam::EMULATE;
 use crate::{kernel, kvm, native};
 
@@ -36,6 +36,11 @@ impl Client {
     pub fn expose(&self, file: &Path, id: &str) -> Result<PathBuf> {
         self.folder.open()?;
         exposed::expose(&self.folder.exposed(), file, id)
+    }
+
+    pub fn grant(&self, path: &Path, writable: bool) -> Result<()> {
+        self.folder.open()?;
+        grants::grant(&self.folder.grants(), path, writable)
     }
 
     pub fn spawn(&self, role: &str) -> Result<UnixStream> {

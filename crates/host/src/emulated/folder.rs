@@ -38,6 +38,10 @@ impl Folder {
         self.path.join("exposed")
     }
 
+    pub fn grants(&self) -> PathBuf {
+        self.path.join("grants")
+    }
+
     /// The number is the version of the disk's layout.
     pub fn disk(&self) -> PathBuf {
         self.path.join("state-1.ext4")

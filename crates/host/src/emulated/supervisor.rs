@@ -20,14 +20,15 @@ use serde::{Deserialize, Serialize};
 
 use super::folder::Folder;
 use super::qemu::{Machine, Qemu, order};
-use super::{Settings, exposed};
+use super::{Settings, exposed, grants};
 use crate::seam::{Role, start_thread};
 
 /// The hidden command that calls [`supervise`].
 pub const SUPERVISOR_ROLE: &str = "emulated-host";
 
-/// The frame before each [`Command`]. It changes with that and with [`Reply`].
-pub const VERSION: u32 = 2;
+/// The frame before each [`Command`]. It changes with that, with [`Reply`], and with any message to
+/// the role that [`supervise`] is given, since an emulated host keeps the one that it started with.
+pub const VERSION: u32 = 3;
 
 /// The first frame of the starter's connection.
 #[derive(Serialize, Deserialize)]
@@ -80,6 +81,7 @@ fn boot(Start { home, qemu, kernel, settings }: &Start) -> Result<(Qemu, Mux)> {
     lock.lock()?;
     std::mem::forget(lock);
     exposed::sweep(&folder.exposed())?;
+    grants::enforce(folder.grants());
     let machine = Machine {
         qemu: Path::new(qemu),
         kernel: Path::new(kernel),

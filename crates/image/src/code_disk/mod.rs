@@ -20,6 +20,8 @@ pub struct DiskImage {
     pub file: File,
     pub format: Format,
     pub size: u64,
+    /// Whether it has a journal to replay, which takes writing to it.
+    needs_recovery: bool,
 }
 
 impl DiskImage {
@@ -32,9 +34,21 @@ impl DiskImage {
                 return pack::pack(source, None, &file).and_then(|()| Self::identify(file));
             }
             ensure!(kind.is_file(), "it is neither a file nor a folder");
-            Self::identify(File::open(source)?)
+            let image = Self::identify(File::open(source)?)?;
+            ensure!(
+                !image.needs_recovery,
+                "it is mounted, or was not unmounted; `e2fsck` repairs that"
+            );
+            Ok(image)
         };
         open().with_context(|| format!("cannot use {} as a code disk", source.display()))
+    }
+
+    pub fn open_ext4(source: &Path) -> Result<Self> {
+        ensure!(source.metadata()?.is_file(), "it is no file");
+        let image = Self::identify(File::open(source)?)?;
+        ensure!(image.format == Format::Ext4, "it holds EROFS, and a volume is ext4");
+        Ok(image)
     }
 
     /// The fields are in Linux's `fs/erofs/erofs_fs.h` and `filesystems/ext4/super.rst`.
@@ -45,18 +59,17 @@ impl DiskImage {
         let (format, blocks, block_bits) = if word(0) == 0xe0f5_e1e2 {
             (Format::Erofs, word(36), word(12) & 0xff)
         } else if word(0x38) & 0xffff == 0xef53 {
-            let (needs_recovery, is_wide) = (word(0x60) & 0x4 != 0, word(0x60) & 0x80 != 0);
-            ensure!(!needs_recovery, "it is mounted, or was not unmounted; `e2fsck` repairs that");
-            let high = if is_wide { word(0x150) << 32 } else { 0 };
+            let high = if word(0x60) & 0x80 != 0 { word(0x150) << 32 } else { 0 };
             (Format::Ext4, word(4) | high, 10 + word(0x18))
         } else {
-            bail!("it holds no ext4 or EROFS filesystem; `firesteel disk pack` makes one");
+            bail!("it holds no ext4 or EROFS filesystem");
         };
         ensure!((9..=12).contains(&block_bits), "its blocks are not of 512 to 4,096 bytes");
         let (size, length) = (blocks.saturating_mul(1 << block_bits), file.metadata()?.len());
         ensure!(size <= length, "it is cut short: {} of {}", ByteSize(length), ByteSize(size));
         ensure!(size <= BAY.0, "it is larger than the limit of {BAY}");
-        Ok(Self { file, format, size })
+        let needs_recovery = format == Format::Ext4 && word(0x60) & 0x4 != 0;
+        Ok(Self { file, format, size, needs_recovery })
     }
 }
 

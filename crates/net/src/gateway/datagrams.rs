@@ -193,7 +193,7 @@ impl Gateway {
             }
             None => loop {
                 // At random, so that a copy's answer to an earlier client reaches no new one.
-                let port = u16::from_ne_bytes(crate::random());
+                let port = u16::from_ne_bytes(firesteel_proto::random());
                 let flow = Flow { guest, far: (GATEWAY, port).into() };
                 if port >= FIRST_PORT && !all.numbers.contains_key(&(kind, flow)) {
                     all.add(kind, flow, Far::Client(index, client));

@@ -134,7 +134,7 @@ impl Resolver {
 
     /// Only the question goes out: the rest of a query could carry data past an allow-list.
     fn forward(&self, asked: &Packet<'_>, name: &str, over_tcp: bool) -> Option<Vec<u8>> {
-        let mut query = Packet::new_query(u16::from_ne_bytes(crate::random()));
+        let mut query = Packet::new_query(u16::from_ne_bytes(firesteel_proto::random()));
         query.set_flags(PacketFlag::RECURSION_DESIRED);
         query.questions.clone_from(&asked.questions);
         *query.opt_mut() = asked.opt().map(|asked| {

@@ -17,10 +17,11 @@ use std::mem::MaybeUninit;
 use std::net::Ipv4Addr;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use firesteel_proto::channel::Duplex;
+use firesteel_proto::lock;
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 use rustix::io::Errno;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
@@ -30,7 +31,7 @@ use self::datagrams::Datagrams;
 use self::dns::Resolver;
 pub use self::dns::search_domains;
 use self::listeners::Listener;
-pub use self::orders::{News, Order, Report, Settings, VERSION};
+pub use self::orders::{News, Order, Report, Settings};
 use self::streams::Streams;
 use self::vsock::Porch;
 use self::warden::Warden;
@@ -118,10 +119,6 @@ struct Gateway {
     datagrams: Datagrams,
 }
 
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
 impl From<Errno> for Failure {
     fn from(errno: Errno) -> Self {
         match errno {
@@ -151,11 +148,6 @@ pub fn serve(keeper: UnixStream) -> Result<()> {
 
 impl Gateway {
     fn open(keeper: &mut Duplex) -> Result<Self> {
-        ensure!(
-            keeper.wait::<u32>()? == VERSION,
-            "the emulated host was started by another version of firesteel; \
-             stop its VMs, and it will go once it is idle"
-        );
         let Settings {
             stack,
             guest,

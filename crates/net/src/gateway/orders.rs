@@ -11,10 +11,6 @@ use super::{Refusal, Resolved};
 use crate::policy::Policy;
 use crate::port::{Publish, Published};
 
-/// The frame before the [`Settings`]. It changes with any message of the gateway's, since an
-/// emulated host keeps the gateways of the firesteel that started it.
-pub const VERSION: u32 = 1;
-
 /// Answered with [`News::Listening`].
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Settings {

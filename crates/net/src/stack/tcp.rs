@@ -96,7 +96,7 @@ impl Connection {
             readable: false,
             far_closed: false,
             broken: false,
-            origin: u32::from_ne_bytes(crate::random()),
+            origin: u32::from_ne_bytes(firesteel_proto::random()),
             acked: 0,
             sent: 0,
             most_sent: 0,

@@ -76,7 +76,7 @@ impl Rig {
             earlier,
             vsock,
         };
-        keeper.push(&(gateway::VERSION)).and(keeper.push(&settings)).and(keeper.flush()).unwrap();
+        keeper.push(&settings).and(keeper.flush()).unwrap();
         assert!(matches!(keeper.wait().unwrap(), News::Listening(_)));
 
         let epoll = Arc::new(epoll::create(epoll::CreateFlags::CLOEXEC).unwrap());

@@ -8,9 +8,8 @@ use std::time::SystemTime;
 use firesteel_net::{LONGEST_FRAME, VIRTIO_HEADER};
 use firesteel_proto::agent::{Failure, FailureKind, Output};
 use firesteel_proto::frame::{Bytes, Outbox};
+use firesteel_proto::lock;
 use zerocopy::IntoBytes;
-
-use crate::lock;
 
 /// A capture that falls this far behind ends, since one with gaps would mislead.
 const MOST_BACKLOG: usize = 16 << 20;

@@ -10,6 +10,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, bail};
 use firesteel_net::stack::{self, Link, Stack};
 use firesteel_net::{STACK_MAC, STACK_MTU, VIRTIO_HEADER};
+use firesteel_proto::lock;
 use firesteel_proto::net::mac;
 use firesteel_proto::vmm::{Cable, Traffic};
 use rustix::event::epoll::EventFlags;
@@ -20,7 +21,6 @@ use virtio_bindings::virtio_net::*;
 pub use self::capture::Capture;
 use self::receiver::Receiver;
 use super::{Device, Misuse, Ready, Ring, Wakeups};
-use crate::lock;
 use crate::state::{Saved, Section};
 
 /// Frames pass between guests and TAP devices as they are, so every guest must take all of them.

@@ -5,6 +5,7 @@ mod probe;
 use std::fs::{self, File};
 use std::net::{TcpListener, UdpSocket};
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
+use std::path::Path;
 use std::process::Command;
 
 use firesteel_proto::channel::Handle;
@@ -64,6 +65,21 @@ fn try_every_deed() {
         }
     }
     assert_eq!(victim.wait().unwrap().code(), None);
+
+    let share = folder.path().join("share");
+    fs::create_dir(&share)
+        .and_then(|()| std::os::unix::fs::symlink(&secret, share.join("link")))
+        .unwrap();
+    let from_share = |path: &Path, writes| {
+        attempt(Deed::FromShare { folder: share.clone(), path: path.into(), writes }, Walls::All)
+    };
+    assert!(from_share("own".as_ref(), true) && from_share("own".as_ref(), false));
+    let by_proc = Path::new("/proc/self/root").join(secret.strip_prefix("/").unwrap());
+    for path in [&*secret, &by_proc, "../secret".as_ref(), "link".as_ref()] {
+        assert!(!from_share(path, false), "{path:?}");
+    }
+    from_share("../new".as_ref(), true);
+    assert!(!folder.path().join("new").exists());
 }
 
 #[test]

@@ -14,6 +14,7 @@ use std::{env, process};
 
 use firesteel_jail::{Limits, Prisoner};
 use firesteel_proto::channel::{self, Handle};
+use rustix::fs::{Mode, OFlags, openat};
 use rustix::net::{SendFlags, sendmsg_addr};
 use rustix::process::{Pid, Signal, kill_process};
 use serde::{Deserialize, Serialize};
@@ -38,6 +39,12 @@ pub enum Deed {
     Scribble(Handle, usize),
     /// Succeeds if it has an environment, a capability, or a descriptor that it was not handed.
     Inherit,
+    /// From the file server's jail around a folder, with a path that starts there.
+    FromShare {
+        folder: PathBuf,
+        path: PathBuf,
+        writes: bool,
+    },
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -54,7 +61,10 @@ pub fn attempt(deed: Deed, walls: Walls) -> bool {
     let (socket, far) = UnixStream::pair().unwrap();
     let limits = Limits { memory: None, weight: 100, cpus: 1, threads: 1 };
     let jailed = Some(&limits).filter(|_| walls != Walls::None);
-    let mut probe = Prisoner::spawn(ROLE, far.into(), jailed).unwrap();
+    let mut probe = match deed {
+        Deed::FromShare { .. } => Prisoner::spawn_as_user(ROLE, far.into()).unwrap(),
+        _ => Prisoner::spawn(ROLE, far.into(), jailed).unwrap(),
+    };
     channel::send(&socket, &(deed, walls)).unwrap();
     let (status, words) = (probe.wait().unwrap(), probe.last_words());
     assert!(words.starts_with("entered"), "the probe did not get to its deed: {status}, {words}");
@@ -75,6 +85,13 @@ static BEFORE_MAIN: extern "C" fn() = {
 fn enter_and_act() -> io::Result<()> {
     let socket = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
     let (deed, walls): (Deed, Walls) = channel::receive(&socket)?;
+    if let Deed::FromShare { folder, path, writes } = deed {
+        let roots =
+            firesteel_jail::enter_with(&[(&folder, true)], firesteel_share::policy()).unwrap();
+        eprintln!("entered");
+        let flags = if writes { OFlags::CREATE | OFlags::WRONLY } else { OFlags::RDONLY };
+        return Ok(openat(&roots[0], path, flags, Mode::RUSR).map(drop)?);
+    }
     let extra = match (walls, &deed) {
         (Walls::BehindSeccomp, _) => &[libc::SYS_openat, libc::SYS_open, libc::SYS_statx][..],
         (_, Deed::Inherit) => &[libc::SYS_capget],
@@ -110,6 +127,7 @@ fn act(deed: Deed) -> io::Result<()> {
             File::options().write(true).open(path)?.write_all_at(b"x", 0)
         }
         Deed::Scribble(file, length) => file.into_file().write_all_at(&vec![b'x'; length], 0),
+        Deed::FromShare { .. } => unreachable!(),
         Deed::Inherit => {
             let capabilities = rustix::thread::capabilities(None)?.permitted;
             // SAFETY: this only asks whether the number is in use. 3 is the probe's own socket.

@@ -10,7 +10,8 @@ mod state;
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
-use firesteel_devices::{Interrupt, lock};
+use firesteel_devices::Interrupt;
+use firesteel_proto::lock;
 use kvm_ioctls::{VcpuExit, VcpuFd, VmFd};
 use rustix::rand::{GetRandomFlags, getrandom};
 use vm_memory::{Bytes, GuestAddress, GuestMemoryMmap};

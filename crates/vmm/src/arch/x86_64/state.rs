@@ -217,12 +217,16 @@ mod tests {
         Serial::new(Arc::new(Nowhere)).restore(&saved.serial).unwrap();
 
         let top = Layer::create(tempfile::tempfile().unwrap(), 16 << 20).unwrap();
+        let disk = Disk::new(Stack::default(), top);
         let (wakeups, added) = (Arc::new(Wakeups::new().unwrap()), crate::arch::growth_start(0));
         let devices: [Box<dyn Device>; 6] = [
             Box::new(virtio::vsock::Vsock::new(wakeups.clone(), None)),
             Box::new(virtio::rng::Rng),
             Box::new(virtio::pmem::Pmem { address: 4 << 30, size: 2 << 20 }),
-            Box::new(virtio::block::Block::new(Disk::new(Stack::default(), top), false, drop)),
+            Box::new(virtio::block::Block::new(
+                virtio::block::Layered { disk, durable: false },
+                drop,
+            )),
             Box::new(virtio::balloon::Balloon::default()),
             Box::new(Mem::new(added..added + MOST_ADDED.0, Nowhere)),
         ];

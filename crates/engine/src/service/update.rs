@@ -12,16 +12,16 @@ use super::{Service, order};
 use crate::calls::Order;
 use crate::mounts::shelf;
 use crate::record::Status;
-use crate::spec::Resize;
+use crate::spec::Update;
 use crate::vm::{Vm, missing};
 
 /// A guest that takes longer is shown without its figures.
 pub(super) const PATIENCE: Duration = Duration::from_secs(5);
 
 impl Service {
-    pub(super) fn resize(&self, name: &str, resize: Resize) -> Result<()> {
+    pub(super) fn update(&self, name: &str, update: Update) -> Result<()> {
         let vm = self.awake(name)?;
-        if order::<()>(&vm, &Order::Resize(resize.clone()))?.is_some() {
+        if order::<()>(&vm, &Order::Update(update.clone()))?.is_some() {
             return Ok(());
         }
         let mut vm = vm.lock(&self.state)?.ok_or_else(|| missing(name))?;
@@ -31,7 +31,7 @@ impl Service {
             "the VM {name} is now {}; try again",
             status.name()
         );
-        vm.record.spec = resize.applied_to(&vm.record.spec)?;
+        vm.record.spec = update.applied_to(&vm.record.spec)?;
         let (mounts, bays) = (&vm.record.spec.mounts, &mut vm.record.layers.code);
         shelf::stock(&self.state, &vm.folder, mounts, bays)?;
         bays.retain(|bay| bay.is_mounted(mounts));
