@@ -68,7 +68,7 @@ impl Machine {
     }
 
     /// The quotes keep the terminal's echo of the line from passing for the answer.
-    pub fn answer(&mut self, first: &str) -> Result<()> {
+    fn answer(&mut self, first: &str) -> Result<()> {
         let (head, tail) = ANSWER.split_at(1);
         self.start(&format!("{first}/echo {head}''{tail}"), ANSWER).map(drop)
     }

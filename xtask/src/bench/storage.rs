@@ -1,6 +1,8 @@
 //! The rows that work a running guest's disks and shared folders.
 
+use std::io::Write;
 use std::path::{Path, PathBuf};
+use std::process::Stdio;
 use std::thread;
 use std::time::Duration;
 
@@ -12,7 +14,7 @@ use super::firecracker_api::{Machine, timed};
 use super::images::{BUSYBOX, GIT, Subject};
 use super::living::{Family, PARENT, Side, side};
 use super::rows::{Rival, Row, Turn};
-use super::turns::{ANSWER, Lab};
+use super::turns::Lab;
 
 const WRITE: usize = 0;
 const READ: usize = 1;
@@ -77,13 +79,19 @@ fn transfer<const DRIVE: bool, const JOB: usize>(lab: &Lab, subject: Subject) ->
     };
     let flags = flags.each_ref().map(String::as_str);
     let family = Family::start_with(lab, Side::Firesteel, subject, 256, &flags)?;
-    let sh = |script: &str| family.exec(PARENT, &["sh", "-ec", &format!("D=/dev/raw; {script}")]);
-    sh("mknod $D b $(tr : ' ' </sys/block/vdb/dev)")?.run().succeeds();
+    // As on the other side, a shell is waiting for the line.
+    let shell = family.command(&["exec", "-i", PARENT, "sh", "-e"])?;
+    let mut shell = shell.configure(|it| _ = it.stdin(Stdio::piped())).spawn();
+    let mut input = shell.take_stdin();
+    let mut ask = |line: &str, word: &str| {
+        writeln!(input, "{line} 2>/dev/null; echo {word}")?;
+        Ok(shell.wait_for(word))
+    };
+    ask("D=/dev/raw; mknod $D b $(tr : ' ' </sys/block/vdb/dev)", "made")?;
     if JOB != WRITE {
-        sh(&format!("dd {}", TRANSFERS[WRITE]))?.run().succeeds();
+        ask(&format!("dd {}", TRANSFERS[WRITE]), "filled")?;
     }
-    let job = sh(&format!("dd {} 2>/dev/null; echo {ANSWER}", TRANSFERS[JOB]))?;
-    timed(|| Ok(job.run().succeeds()))
+    timed(|| ask(&format!("dd {}", TRANSFERS[JOB]), "done"))
 }
 
 fn their_transfer<const JOB: usize>(lab: &Lab, _: Subject) -> Result<Duration> {
