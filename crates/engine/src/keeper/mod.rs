@@ -74,7 +74,7 @@ pub fn serve(client: UnixStream) -> Result<()> {
                     .filter(|_| launch.attach.is_some())
                     .and_then(|client| Client::new(client, true)),
             );
-            let outcome = keeper.empty_bays().and_then(|()| keeper.relay());
+            let outcome = keeper.relay();
             keeper.end(outcome);
         }
         Err(error) => answer::<Started>(&client, Err(error)),

@@ -78,6 +78,10 @@ impl Keeper {
     /// `work` has ended the keeper's.
     fn while_frozen<T>(&mut self, work: impl FnOnce(&mut Self) -> Result<T>) -> Result<Result<T>> {
         let was_running = self.agent.is_some();
+        if was_running {
+            // Those that a restore has replaced. Its first caller would have had to wait for this.
+            self.empty_bays()?;
+        }
         let mut ready = self.disk_slots().try_for_each(|slot| self.add_spare(slot));
         if was_running && ready.is_ok() {
             ready = self.freeze()?;
