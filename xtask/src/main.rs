@@ -40,9 +40,14 @@ fn main() -> Result<()> {
         Task::Measure { plan } => bench::measure_plan(&plan)?,
         Task::Prepare => {
             kernel::ensure()?;
-            for image in
-                [Image::BUSYBOX, Image::SCRATCH, Image::PYTHON, Image::NETWORK, Image::WORKSHOP]
-            {
+            for image in [
+                Image::BUSYBOX,
+                Image::SCRATCH,
+                Image::PYTHON,
+                Image::NETWORK,
+                Image::WORKSHOP,
+                Image::LANGUAGES,
+            ] {
                 image.cached()?;
             }
         }

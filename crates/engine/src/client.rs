@@ -8,6 +8,7 @@ mod fork;
 mod network;
 mod stdout;
 mod volumes;
+mod workshop;
 
 use std::os::unix::fs::MetadataExt;
 use std::os::unix::net::UnixStream;
@@ -32,6 +33,8 @@ use crate::timings::Timings;
 use crate::{roles, service};
 
 pub use self::copy::CopyFiles;
+pub use self::stdout::Stdout;
+pub use self::workshop::Workshop;
 
 pub struct Engine {
     host: Host,

@@ -31,7 +31,7 @@ impl Route {
         match layers {
             Layers { memory: Some(_), .. } => Self::Saved,
             _ if spec.cold => Self::Cold,
-            Layers { disk, .. } if disk.is_empty() => Self::Primed,
+            Layers { disk, .. } if disk.is_empty() && !spec.passing => Self::Primed,
             _ => Self::Blank,
         }
     }

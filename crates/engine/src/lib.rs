@@ -36,7 +36,7 @@ mod vm;
 mod vmm;
 
 pub use calls::{CopyOptions, Original, VolumeSource};
-pub use client::{CopyFiles, Engine};
+pub use client::{CopyFiles, Engine, Stdout, Workshop};
 pub use mounts::volume::DEFAULT_SIZE as DEFAULT_VOLUME_SIZE;
 pub use mounts::{
     CodeDisk, DiskChange, Drive, HostPaths, MountChanges, MountSpec, Share, VolumeMount,

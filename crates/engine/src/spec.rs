@@ -42,6 +42,9 @@ pub struct VmSpec {
     pub remove: bool,
     /// Whether it boots afresh, with no cached snapshot.
     pub cold: bool,
+    /// Whether its image is used just this once, and so is not worth a cached snapshot.
+    #[serde(default)]
+    pub passing: bool,
     /// A copy never takes this from its snapshot.
     #[serde(default)]
     pub jailer: Jailer,
@@ -218,7 +221,7 @@ impl Command {
     }
 
     /// The process for the agent, with the variables that Docker adds where they are missing.
-    pub(crate) fn process(&self, hostname: &str, window: WindowSize) -> Process {
+    pub fn process(&self, hostname: &str, window: WindowSize) -> Process {
         let path = ("PATH", "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin");
         let mut env = BTreeMap::from([path, ("HOSTNAME", hostname)]);
         env.extend(self.terminal.then_some(("TERM", "xterm")));

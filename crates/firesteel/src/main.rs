@@ -1,8 +1,11 @@
 //! The `firesteel` command.
 
+mod build_flags;
+mod build_progress;
 mod commands;
 mod copy_flags;
 mod environment;
+mod image_choice;
 mod images;
 mod jailer_flag;
 mod labels;
@@ -33,7 +36,9 @@ fn main() -> ExitCode {
         None => match commands::Cli::read() {
             Ok(cli) => cli.run(),
             // Here the usual code for a wrong flag would pass for the command's own.
-            Err(error) if error.use_stderr() && (first == "run" || first == "exec") => {
+            Err(error)
+                if error.use_stderr() && ["run", "repo", "exec"].iter().any(|it| first == *it) =>
+            {
                 let _ = error.print();
                 Ok(FailureKind::Other.exit_code().into())
             }

@@ -23,6 +23,13 @@ pub struct NetworkFlags {
     #[arg(short = 'P', long)]
     publish_all: bool,
     #[command(flatten)]
+    pub outlook: OutlookFlags,
+}
+
+/// What a guest may reach, and how it finds that.
+#[derive(clap::Args)]
+pub struct OutlookFlags {
+    #[command(flatten)]
     rules: RuleFlags,
     /// Add a line to /etc/hosts; `host-gateway` is the address of host.firesteel.internal
     #[arg(long, value_name = "NAME:ADDRESS", value_parser = host)]
@@ -164,11 +171,17 @@ impl NetworkFlags {
             Some(Mode::None) => NetMode::None,
             Some(Mode::Tap) => NetMode::Tap,
         };
+        Ok(NetSpec { ports, networks, aliases, vsock, ..self.outlook.spec(mode) })
+    }
+}
+
+impl OutlookFlags {
+    pub fn spec(&self, mode: NetMode) -> NetSpec {
         let search = match self.dns_search.is_empty() && mode != NetMode::None {
             true => firesteel_net::gateway::search_domains(),
             false => self.dns_search.iter().filter(|domain| *domain != ".").cloned().collect(),
         };
         let (policy, hosts, dns) = (self.rules.policy(), self.add_host.clone(), self.dns.clone());
-        Ok(NetSpec { mode, policy, ports, networks, aliases, hosts, dns, search, vsock })
+        NetSpec { mode, policy, hosts, dns, search, ..NetSpec::default() }
     }
 }

@@ -100,7 +100,7 @@ fn short(text: &str) -> Result<Wanted> {
 }
 
 /// Splits a line of CSV, as Docker does, so that a field in quotes can hold commas.
-fn fields(text: &str) -> Result<Vec<String>> {
+pub fn fields(text: &str) -> Result<Vec<String>> {
     let (mut fields, mut field, mut quoted) = (Vec::new(), String::new(), false);
     let mut characters = text.chars().peekable();
     while let Some(character) = characters.next() {

@@ -2,8 +2,9 @@
 
 use std::path::PathBuf;
 
-use anyhow::{Context, Result};
-use firesteel_engine::{Command, ImageRef, Rates, VmSpec};
+use anyhow::{Context, Result, ensure};
+use firesteel_build::Options;
+use firesteel_engine::{Command, ImageRef, NetMode, Rates, VmSpec};
 use firesteel_image::{Image, Settings, Store};
 use firesteel_proto::ByteSize;
 
@@ -63,9 +64,6 @@ pub struct VmFlags {
     rates: RateFlags,
     #[command(flatten)]
     jailer: JailerFlag,
-    /// The image, then a command to run in place of its own
-    #[arg(required = true, trailing_var_arg = true, value_names = ["IMAGE", "COMMAND"])]
-    words: Vec<String>,
 }
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
@@ -76,8 +74,7 @@ enum Pull {
 }
 
 impl VmFlags {
-    fn image(&self, store: &Store) -> Result<Image> {
-        let name = &self.words[0];
+    pub fn find_image(&self, store: &Store, name: &str) -> Result<Image> {
         match (self.pull, store.find(name)?) {
             (Pull::Always, _) | (Pull::Missing, None) => pull::with_progress(store, name),
             (_, found) => found.with_context(|| {
@@ -86,14 +83,31 @@ impl VmFlags {
         }
     }
 
-    pub fn spec(&self, store: &Store) -> Result<VmSpec> {
-        let Image { id, settings } = self.image(store)?;
+    /// For building its image. A RUN reaches what the VM itself will.
+    pub fn build_options(&self) -> Result<Options> {
+        ensure!(
+            self.pull != Pull::Never,
+            "a build pulls the images that it lacks; leave out `--pull never`"
+        );
+        let mode = self.network.spec(&Settings::default())?.mode;
+        let network =
+            self.network.outlook.spec(if mode == NetMode::None { mode } else { NetMode::Auto });
+        Ok(Options { pull: self.pull == Pull::Always, network, ..Options::default() })
+    }
+
+    /// `name` is what the user has called the image, and `words` take the place of its command.
+    pub fn spec(
+        &self,
+        name: &str,
+        Image { id, settings }: Image,
+        words: &[String],
+    ) -> Result<VmSpec> {
         let stop_signal = settings.stop_signal.as_deref().map_or(Ok(libc::SIGTERM), signals::parse);
         Ok(VmSpec {
             name: self.name.clone(),
             hostname: self.hostname.clone(),
             labels: self.labels.map(),
-            image: ImageRef { name: self.words[0].clone(), id },
+            image: ImageRef { name: name.into(), id },
             kernel: self.kernel.as_ref().map(std::path::absolute).transpose()?,
             vcpus: self.cpus,
             max_vcpus: self.max_cpus,
@@ -103,29 +117,29 @@ impl VmFlags {
             stop_signal: stop_signal.context("the image's stop signal is unusable")?,
             network: self.network.spec(&settings)?,
             mounts: self.mounts.spec(&settings)?,
-            command: self.process.over(self.command(settings))?,
+            command: self.process.over(command(settings, self.entrypoint.as_ref(), words))?,
             remove: self.rm,
             cold: self.cold,
+            passing: false,
             jailer: self.jailer.get(),
             rates: self.rates.changes().applied_to(Rates::default()),
         })
     }
+}
 
-    fn command(&self, image: Settings) -> Command {
-        let (entrypoint, default) = match &self.entrypoint {
-            Some(program) => {
-                (Vec::from_iter((!program.is_empty()).then(|| program.clone())), Vec::new())
-            }
-            None => (image.entrypoint, image.cmd),
-        };
-        let arguments = if self.words.len() > 1 { &self.words[1..] } else { &default[..] };
-        let variables = image.env.iter().filter_map(|entry| entry.split_once('='));
-        Command {
-            argv: [&entrypoint, arguments].concat(),
-            env: variables.map(|(name, value)| (name.into(), value.into())).collect(),
-            workdir: image.working_dir.map(|path| format!("/{}", path.trim_start_matches('/'))),
-            user: image.user,
-            ..Command::default()
+pub fn command(image: Settings, entrypoint: Option<&String>, words: &[String]) -> Command {
+    let (entrypoint, default) = match entrypoint {
+        Some(program) => {
+            (Vec::from_iter((!program.is_empty()).then(|| program.clone())), Vec::new())
         }
+        None => (image.entrypoint, image.cmd),
+    };
+    let variables = image.env.iter().filter_map(|entry| entry.split_once('='));
+    Command {
+        argv: [&entrypoint[..], if words.is_empty() { &default } else { words }].concat(),
+        env: variables.map(|(name, value)| (name.into(), value.into())).collect(),
+        workdir: image.working_dir.map(|path| format!("/{}", path.trim_start_matches('/'))),
+        user: image.user,
+        ..Command::default()
     }
 }

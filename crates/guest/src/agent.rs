@@ -17,7 +17,7 @@ use crate::job::Job;
 use crate::link::Link;
 use crate::machine::Machine;
 use crate::volume::Volume;
-use crate::{devices, ext4, resize, vsock};
+use crate::{changes, devices, ext4, resize, vsock};
 
 /// One request. Its job outlives its link, since no connection survives a restore.
 struct Session {
@@ -218,7 +218,11 @@ fn begin(request: Request, link: &mut Link, machine: &mut Machine) -> io::Result
             machine.volume(&slot).and_then(|it| it.grow(size.0)).map(|()| None)
         }
         Request::Hold(slot) => return hold(machine.volume(&slot), link).map(|()| None),
-        Request::Changes => return crate::changes::answer(machine.disk(), link).map(|()| None),
+        Request::Changes => return changes::answer(machine.disk(), &[], link).map(|()| None),
+        Request::Harvest(points) => {
+            let disk = machine.end_leftovers().and_then(|()| machine.disk());
+            return changes::answer(disk, &points, link).map(|()| None);
+        }
         Request::Thaw { .. } => Err(anyhow!("the VM is being thawed already")),
     };
     match begun {

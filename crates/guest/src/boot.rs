@@ -64,7 +64,7 @@ pub fn write(path: &str, value: &str) -> Result<()> {
     fs::write(path, value).with_context(|| format!("cannot write `{value}` to {path}"))
 }
 
-fn raise_loopback() -> io::Result<()> {
+pub fn raise_loopback() -> io::Result<()> {
     let socket = rustix::net::socket(AddressFamily::INET, SocketType::DGRAM, None)?;
     // SAFETY: `ifreq` is plain data, for which zero is a valid value.
     let mut request: libc::ifreq = unsafe { mem::zeroed() };

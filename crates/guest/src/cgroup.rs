@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use firesteel_proto::agent::Usage;
+use rustix::event::{PollFd, PollFlags, poll};
 use rustix::fs::{Mode, OFlags, openat};
 
 use crate::boot;
@@ -24,6 +25,16 @@ pub fn create_workload() -> Result<()> {
     fs::create_dir(WORKLOAD).context("cannot create the workload's cgroup")?;
     boot::write(&format!("{WORKLOAD}/cgroup.subtree_control"), "+memory")?;
     limit_workload()
+}
+
+/// Kills all that is in a job's cgroup, and returns when it has gone.
+pub fn empty(name: &str) -> Result<()> {
+    boot::write(&format!("{WORKLOAD}/{name}/cgroup.kill"), "1")?;
+    let (events, mut text) = (File::open(format!("{WORKLOAD}/{name}/cgroup.events"))?, [0; 11]);
+    while events.read_exact_at(&mut text, 0).map(|()| &text != b"populated 0")? {
+        rustix::io::retry_on_intr(|| poll(&mut [PollFd::new(&events, PollFlags::PRI)], None))?;
+    }
+    Ok(())
 }
 
 /// Lets the workload have what it holds now, and all that is available besides.

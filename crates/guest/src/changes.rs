@@ -17,11 +17,16 @@ use crate::rootfs::Disk;
 
 const MARK: &[u8] = b"trusted.overlay.";
 
-pub fn answer(disk: Result<&Disk>, link: &mut Link) -> io::Result<()> {
+pub fn answer(disk: Result<&Disk>, mount_points: &[String], link: &mut Link) -> io::Result<()> {
     let sent = disk.and_then(|disk| {
         let [upper, lower] = disk.layers();
         let etc = Path::new("/etc").canonicalize()?.strip_prefix("/")?.into();
-        let changes = Changes { walk: Walk::new(upper.clone(), ""), upper, lower, etc, due: None };
+        let real = |path: &String| {
+            Some(Path::new(path).canonicalize().ok()?.strip_prefix("/").ok()?.into())
+        };
+        let (walk, points) =
+            (Walk::new(upper.clone(), ""), mount_points.iter().filter_map(real).collect());
+        let changes = Changes { walk, upper, lower, etc, points, due: None };
         Ok(Packer::new(changes).pour(&mut |bytes| link.send(bytes))?)
     });
     link.answer(sent.map(|()| Output::Exited(Exit::default())))
@@ -33,6 +38,7 @@ struct Changes {
     lower: PathBuf,
     /// Where /etc really is. Like all paths here, it is relative to the root.
     etc: PathBuf,
+    points: Vec<PathBuf>,
     /// The whiteout that follows an opaque folder.
     due: Option<Member>,
 }
@@ -79,7 +85,7 @@ impl Changes {
         Ok(Some(member).filter(|_| !is_root || self.has_new_attributes(path).unwrap_or(true)))
     }
 
-    /// Whether the path is in the upper folder only because [`rootfs`] furnished the root.
+    /// Whether the path is in the upper folder only because it was furnished, or mounted on.
     fn is_ours(&self, path: &Path) -> Result<bool> {
         if ["proc", "sys", "dev"].iter().any(|name| path == Path::new(name)) {
             return Ok(true);
@@ -93,7 +99,16 @@ impl Changes {
                 return Ok(full.read_link().is_ok_and(|to| to == Path::new("/proc/mounts")));
             }
         }
-        if !self.etc.starts_with(path) || self.has_new_attributes(path)? {
+        let is_on_the_way = self.points.iter().chain([&self.etc]).any(|end| end.starts_with(path));
+        if is_on_the_way
+            && let found = self.upper.join(path).symlink_metadata()?
+            && !found.is_dir()
+        {
+            return Ok(found.is_file()
+                && found.len() == 0
+                && self.points.iter().any(|point| point == path));
+        }
+        if !is_on_the_way || self.has_new_attributes(path)? {
             return Ok(false);
         }
         for child in fs::read_dir(self.upper.join(path))? {

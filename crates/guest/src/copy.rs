@@ -1,4 +1,4 @@
-//! The guest's end of `cp`: this program once more, as a process beside the workload.
+//! The guest's end of `cp` and of other errands: this program once more, as a process beside the workload.
 
 use std::ffi::OsStr;
 use std::fs::File;
@@ -18,6 +18,7 @@ use rustix::io::Errno;
 use rustix::stdio::stdin;
 
 use crate::accounts::Accounts;
+use crate::building;
 
 pub fn main() -> ExitCode {
     let Err(error) = run() else { return ExitCode::SUCCESS };
@@ -58,5 +59,8 @@ fn run() -> Result<()> {
             unpack(&mut input, path(&to), &cargo, Rules { trusted: true, keep_owners, owner })
                 .map(drop)
         }
+        Errand::Bind(binds) => binds.iter().try_for_each(building::bind),
+        Errand::SshAgent(path) => building::relay_agent(&path, input),
+        Errand::Fill { device, init } => building::fill(&device, &mut input, init.as_ref()),
     }
 }

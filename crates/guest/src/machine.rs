@@ -137,6 +137,11 @@ impl Machine {
         self.in_use.extend(names.filter(|name| !cgroup::remove(name)));
     }
 
+    /// Kills the processes that execs have left behind.
+    pub fn end_leftovers(&self) -> Result<()> {
+        self.in_use.iter().try_for_each(|name| cgroup::empty(name))
+    }
+
     pub fn resize(&mut self, slots: &[String], size: Size) -> Result<()> {
         let primed = self.primed.as_mut().context("the VM has no root filesystem yet")?;
         primed.resizer.follow(slots, size)

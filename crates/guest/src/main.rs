@@ -8,6 +8,7 @@
 mod accounts;
 mod agent;
 mod boot;
+mod building;
 mod cgroup;
 mod changes;
 mod children;
@@ -26,6 +27,7 @@ mod network;
 mod resize;
 mod rootfs;
 mod shelf;
+mod standalone;
 mod stdio;
 mod volume;
 mod vsock;
@@ -48,6 +50,9 @@ fn main() -> ExitCode {
 }
 
 fn run() -> Result<std::convert::Infallible> {
+    if let Ok(plan) = std::fs::read(standalone::PLAN) {
+        return standalone::serve(&plan);
+    }
     boot::set_up()?;
     match std::env::args_os().next_back() {
         Some(mode) if mode == HOME_MODE => emulated::serve(Mode::Home),

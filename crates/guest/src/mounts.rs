@@ -197,13 +197,13 @@ fn view_of(path: &str) -> rustix::io::Result<OwnedFd> {
     mount::open_tree(CWD, path, OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC)
 }
 
-fn set_writable(target: &str, writable: bool) -> rustix::io::Result<()> {
+pub fn set_writable(target: &str, writable: bool) -> rustix::io::Result<()> {
     let mut flags = MountFlags::BIND | MountFlags::NODEV;
     flags.set(MountFlags::RDONLY, !writable);
     mount::mount_remount(target, flags, c"")
 }
 
-fn make_point(path: &str, is_folder: bool) -> io::Result<()> {
+pub fn make_point(path: &str, is_folder: bool) -> io::Result<()> {
     match fs::metadata(path) {
         Ok(found) if found.is_dir() == is_folder => Ok(()),
         Ok(_) => {

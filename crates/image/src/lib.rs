@@ -11,6 +11,7 @@ mod device;
 mod digest;
 mod durable;
 mod erofs;
+mod ignore;
 mod layer;
 mod limits;
 mod manifest;
@@ -22,6 +23,7 @@ mod stream;
 mod sys;
 mod trailer;
 mod tree;
+mod view;
 
 pub use archive::{Loaded, Source};
 pub use code_disk::{DiskImage, pack_disk};
@@ -29,11 +31,15 @@ pub use config::Settings;
 pub use device::{Extent, FORMAT, device};
 pub use digest::{Digest, Hasher};
 pub use durable::{fill_file, write_file};
+pub use ignore::{Ignore, Position};
+pub use layer::Layer;
 pub use progress::{Event, Progress};
 pub use reference::Reference;
-pub use registry::{login, logout};
-pub use store::{Hold, Image, Listing, Removed, Staged, Store};
+pub use registry::{download, login, logout};
+pub use store::{Hold, Image, Listing, Removed, Staged, StepCache, Store};
 pub use stream::decompressed;
+pub use sys::name_matches;
+pub use view::View;
 
 #[cfg(test)]
 fn seeded(cases: u32) -> proptest::test_runner::Config {

@@ -248,7 +248,7 @@ impl Tree {
         Ok(())
     }
 
-    fn child(&self, parent: NodeId, name: &[u8]) -> Option<NodeId> {
+    pub fn child(&self, parent: NodeId, name: &[u8]) -> Option<NodeId> {
         let Body::Folder(folder) = &self.node(parent).body else { return None };
         Some(folder.children.get(name)?.node)
     }

@@ -63,6 +63,9 @@ pub enum Request {
     /// and then [`Output::Exited`]. The agent does nothing else meanwhile, so this is for a copy of
     /// a VM that is frozen or has not started its workload.
     Changes,
+    /// The same, once all that execs have left running has been killed. What was made only to
+    /// mount something at these paths is left out.
+    Harvest(Vec<String>),
     /// Changes what is mounted to this. Answered with [`Output::Done`].
     Mount(Mounts),
     /// Answered with [`Output::Done`] if nothing uses this bay of the shelf. It can then be refilled.

@@ -1,8 +1,10 @@
-//! Copying files: the host starts the agent's own program as one more process.
+//! Copying files, and other errands: the host starts the agent's own program as one more process.
 //!
 //! That process reads one [`Errand`] frame from stdin, which is the connection. A tar then follows
 //! there or comes on stdout. It says on stderr why it failed. These messages count towards
 //! [`crate::agent::VERSION`].
+
+use std::io::{self, Read};
 
 use serde::{Deserialize, Serialize};
 
@@ -14,6 +16,31 @@ pub enum Errand {
     Pack { path: Vec<u8>, name: Vec<u8>, follow: bool },
     /// With `owner`, as `USER[:GROUP]`, all that is made belongs to that user.
     Unpack { path: Vec<u8>, cargo: Cargo, owner: Option<String> },
+    /// Mounts each file or folder in one more place, which is made if it is missing.
+    Bind(Vec<Bind>),
+    /// Listens on a socket at this path, and says so with one byte. It then writes each caller's
+    /// messages, in the framing of an SSH agent, after a 32-bit number for that caller. For each it
+    /// reads an answer, or an empty message to hang up.
+    SshAgent(String),
+    /// Mounts the ext4 filesystem on `device`, and unpacks a tar there. With `init`, the agent
+    /// becomes its /sbin/init, and runs that process when the disk is booted by itself.
+    Fill { device: String, init: Option<crate::agent::Process> },
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Bind {
+    pub source: String,
+    pub target: String,
+    pub writable: bool,
+    /// What `source` is to have first.
+    pub owner: Option<Owner>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Owner {
+    pub uid: u32,
+    pub gid: u32,
+    pub mode: u16,
 }
 
 /// What a tar holds, which decides where it goes.
@@ -25,4 +52,16 @@ pub enum Cargo {
     Content,
     /// Any entries, for a folder that exists.
     Archive,
+}
+
+/// One message to or from an SSH agent, with its length (draft-miller-ssh-agent, section 3).
+pub fn read_agent_message(mut input: impl Read) -> io::Result<Vec<u8>> {
+    /// OpenSSH's own limit.
+    const LONGEST: u32 = 256 << 10;
+    let mut head = [0; 4];
+    input.read_exact(&mut head)?;
+    let length = Some(u32::from_be_bytes(head)).filter(|&length| length <= LONGEST);
+    let mut message = head.to_vec();
+    message.resize(4 + length.ok_or(io::ErrorKind::InvalidData)? as usize, 0);
+    input.read_exact(&mut message[4..]).map(|()| message)
 }

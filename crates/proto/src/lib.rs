@@ -10,6 +10,7 @@ pub mod hostile;
 pub mod mounts;
 pub mod mux;
 pub mod net;
+pub mod signal;
 mod size;
 mod system;
 pub mod vmm;

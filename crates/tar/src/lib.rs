@@ -43,7 +43,7 @@ impl Entry {
     }
 }
 
-#[derive(Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq)]
 pub enum Kind {
     File(Content),
     Folder,
@@ -66,7 +66,7 @@ impl Kind {
 }
 
 /// A file's size, and the ascending parts of it that follow its header. The rest is zero.
-#[derive(Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Content {
     pub size: u64,
     pub parts: Vec<Range<u64>>,
@@ -86,7 +86,7 @@ impl Content {
 /// An extended attribute's name and value.
 pub type Xattr = (Vec<u8>, Vec<u8>);
 
-#[derive(Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Attributes {
     /// Permissions, with the setuid, setgid and sticky bits.
     pub mode: u16,

@@ -91,6 +91,12 @@ impl Image {
                 --config.env PATH=/usr/lib/postgresql/15/bin:/usr/sbin:/usr/bin",
     };
 
+    /// Debian 12 with Node.js, Go and GCC.
+    pub const LANGUAGES: Self = Self {
+        name: "debian-languages",
+        recipe: "debian_tar gcc,golang-go,libc6-dev,nodejs | tar_layer",
+    };
+
     /// The image's OCI layout, for any user to read. Its one manifest is tagged `latest`.
     pub fn layout(self) -> PathBuf {
         static COPYING: Mutex<()> = Mutex::new(());

@@ -16,11 +16,11 @@ use firesteel_tar::{Packer, Rules, Walk, unpack};
 
 use super::Engine;
 use super::stdout::Stdout;
-use crate::calls::Original;
+use crate::calls::{Original, Tools};
 use crate::spec::Command;
 
 /// How a write fails once the guest has refused the tar.
-const HUNG_UP: [ErrorKind; 2] = [ErrorKind::BrokenPipe, ErrorKind::ConnectionReset];
+pub(super) const HUNG_UP: [ErrorKind; 2] = [ErrorKind::BrokenPipe, ErrorKind::ConnectionReset];
 
 /// One `cp`, by Docker's rules.
 #[derive(Clone, Copy)]
@@ -69,13 +69,14 @@ impl Engine {
     }
 
     /// `errand` is given the workload's user. The socket is its process's stdin.
-    fn run_errand(
+    pub(super) fn run_errand(
         &self,
         vm: &str,
+        visit: Option<Tools>,
         errand: impl FnOnce(String) -> Errand,
     ) -> Result<(Stdout, UnixStream)> {
-        let (tools, mut user) = (self.tools_for(Original::Vm(vm.into()), false)?, None);
-        let mut session = self.start_process(vm, Some(tools), |record| {
+        let mut user = None;
+        let mut session = self.start_process(vm, visit, |record| {
             user.clone_from(&record.spec.command.user);
             let (argv, user) = (ARGV.map(String::from).into(), Some("0:0".into()));
             let command = Command { argv, user, ..Command::default() };
@@ -88,9 +89,13 @@ impl Engine {
         Ok((Stdout::new(session), stdin))
     }
 
+    fn tools_to_visit(&self, vm: &str) -> Result<Option<Tools>> {
+        self.tools_for(Original::Vm(vm.into()), false).map(Some)
+    }
+
     fn fetch_tar(&self, from: CopyFiles, name: Vec<u8>) -> Result<Stdout> {
         let errand = Errand::Pack { path: from.absolute_path(), name, follow: from.follow };
-        Ok(self.run_errand(from.vm, |_| errand)?.0)
+        Ok(self.run_errand(from.vm, self.tools_to_visit(from.vm)?, |_| errand)?.0)
     }
 
     fn send_tar(
@@ -99,11 +104,12 @@ impl Engine {
         cargo: Cargo,
         to: CopyFiles,
     ) -> Result<()> {
-        let (stdout, stdin) = self.run_errand(to.vm, |user| Errand::Unpack {
-            path: to.absolute_path(),
-            cargo,
-            owner: (!to.keep_owners).then_some(user),
-        })?;
+        let (stdout, stdin) =
+            self.run_errand(to.vm, self.tools_to_visit(to.vm)?, |user| Errand::Unpack {
+                path: to.absolute_path(),
+                cargo,
+                owner: (!to.keep_owners).then_some(user),
+            })?;
         let (report, poured) = mpsc::channel();
         // It is not waited for: after a refusal it may be stuck on a source that is a pipe.
         thread::spawn(move || {

@@ -18,7 +18,7 @@ pub struct Stdout {
 }
 
 impl Stdout {
-    pub fn new(session: Session) -> Self {
+    pub(super) fn new(session: Session) -> Self {
         Self { session: Some(session), left: 0, complaint: Vec::new() }
     }
 

@@ -5,6 +5,7 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 
+use crate::image_choice::ImageChoice;
 use crate::images;
 use crate::vm_flags::VmFlags;
 
@@ -13,11 +14,13 @@ use crate::vm_flags::VmFlags;
 pub struct Args {
     #[command(flatten)]
     vm: VmFlags,
+    #[command(flatten)]
+    image: ImageChoice,
 }
 
 pub fn run(args: Args) -> Result<ExitCode> {
     let (store, engine) = (images::store()?, crate::engine()?);
     let _hold = store.hold()?;
-    writeln!(io::stdout(), "{}", engine.create(args.vm.spec(&store)?)?)?;
+    writeln!(io::stdout(), "{}", engine.create(args.image.spec(&store, &args.vm)?)?)?;
     Ok(ExitCode::SUCCESS)
 }

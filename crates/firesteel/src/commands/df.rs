@@ -8,7 +8,7 @@ use serde_json::json;
 
 use crate::{images, listing};
 
-/// Show the disk space that images, VMs, snapshots, volumes and the cache take
+/// Show the disk space that images, VMs, snapshots, volumes and the caches take
 #[derive(clap::Args)]
 pub struct Args {
     /// Print a JSON array with one object for each kind
@@ -26,7 +26,9 @@ pub fn run(args: Args) -> Result<ExitCode> {
         ("cache", usage.cache),
     ];
     let own = own.map(|(kind, (count, share))| (kind, count, share.size, Some(share.unique)));
-    let kinds = [("images", images.len(), size, None)].into_iter().chain(own);
+    let (count, built, unique) = images::store()?.steps().usage()?;
+    let steps = [("build steps", count, built, Some(unique))];
+    let kinds = [("images", images.len(), size, None)].into_iter().chain(own).chain(steps);
     if args.json {
         let object = |(kind, count, size, unique)| json!({ "kind": kind, "count": count, "size": size, "unique": unique });
         return listing::print_json(kinds.map(object));

@@ -1,6 +1,7 @@
 //! The command line: one module for each command.
 
 mod attach;
+mod build;
 mod capture;
 mod commit;
 mod completions;
@@ -25,9 +26,11 @@ mod port;
 mod prune;
 mod ps;
 pub mod pull;
+mod push;
 #[cfg(test)]
 mod reference;
 mod refusals;
+mod repo;
 mod restart;
 mod restore;
 mod resume;
@@ -65,6 +68,7 @@ pub struct Cli {
 #[command(defer = true)]
 enum Command {
     Run(run::Args),
+    Repo(repo::Args),
     Create(create::Args),
     Start(start::Args),
     Stop(stop::Args),
@@ -98,11 +102,13 @@ enum Command {
     Prune(prune::Args),
     Ps(ps::Args),
     Rm(rm::Args),
+    Build(build::Args),
     Images(images::Args),
     Load(load::Args),
     Login(login::Args),
     Logout(logout::Args),
     Pull(pull::Args),
+    Push(push::Args),
     Rmi(rmi::Args),
     Save(save::Args),
     Tag(tag::Args),
@@ -125,6 +131,9 @@ impl Cli {
     pub fn run(self) -> Result<ExitCode> {
         match self.command {
             Command::Run(args) => run::run(args),
+            Command::Repo(args) => repo::run(args),
+            Command::Build(args) => build::run(args),
+            Command::Push(args) => push::run(args),
             Command::Create(args) => create::run(args),
             Command::Start(args) => start::run(args),
             Command::Stop(args) => stop::run(args),

@@ -15,7 +15,7 @@ pub struct Args {
     /// Do not ask first
     #[arg(short, long)]
     force: bool,
-    /// Also delete the cached snapshots and code disks, which are made again when needed
+    /// Also delete the cached snapshots, code disks and build steps, which are made again when needed
     #[arg(long)]
     cache: bool,
     #[command(flatten)]
@@ -38,6 +38,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
     }
     if args.cache {
         engine.clear_cache(None)?;
+        crate::images::store()?.steps().clear()?;
     }
     let names = Vec::from_iter(vms.iter().map(|vm| vm.name().to_owned()));
     outcome::change_each(&names, |engine, vm| engine.remove(vm, false))

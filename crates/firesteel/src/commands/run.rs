@@ -5,10 +5,12 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::Result;
-use firesteel_engine::Timings;
+use firesteel_engine::{Timings, VmSpec};
+use firesteel_image::Store;
 use firesteel_proto::agent::Exit;
 use rustix::time::{ClockId, clock_gettime};
 
+use crate::image_choice::ImageChoice;
 use crate::stdio::Stdio;
 use crate::vm_flags::VmFlags;
 use crate::{images, outcome};
@@ -16,6 +18,14 @@ use crate::{images, outcome};
 /// Run a command in a new VM
 #[derive(clap::Args)]
 pub struct Args {
+    #[command(flatten)]
+    run: RunFlags,
+    #[command(flatten)]
+    image: ImageChoice,
+}
+
+#[derive(clap::Args)]
+pub struct RunFlags {
     /// Leave the VM running in the background, and print its id
     #[arg(short, long)]
     detach: bool,
@@ -27,31 +37,41 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> Result<ExitCode> {
-    let mut timings = Timings::default();
-    if args.timings {
-        // So far this process has only computed, so its CPU time is its age.
-        let age = clock_gettime(ClockId::ProcessCPUTime).try_into()?;
-        timings.phases.push(("start firesteel".into(), age));
-    }
-    let outcome = launch(&args, &mut timings);
-    if args.timings && outcome.is_ok() {
-        timings.end("run the command");
-        print(&timings);
-    }
-    Ok(outcome::exit_code(outcome))
+    Ok(args.run.launch(|store, vm| args.image.spec(store, vm)))
 }
 
-fn launch(args: &Args, timings: &mut Timings) -> Result<Exit> {
-    let (store, engine) = (images::store()?, crate::engine()?);
-    let hold = store.hold()?;
-    let spec = args.vm.spec(&store)?;
-    let stdio = (!args.detach).then(|| Stdio::for_command(&spec.command)).transpose()?;
-    timings.end("find the image");
-    let (id, session) = engine.run(spec, stdio.map(Stdio::window), timings)?;
-    drop(hold);
-    match stdio {
-        Some(stdio) => stdio.detachable().relay(session),
-        None => Ok(writeln!(io::stdout(), "{id}").map(|()| Exit::default())?),
+impl RunFlags {
+    pub fn launch(&self, spec: impl FnOnce(&Store, &VmFlags) -> Result<VmSpec>) -> ExitCode {
+        let mut timings = Timings::default();
+        if self.timings {
+            // So far this process has only computed, so its CPU time is its age.
+            let age = clock_gettime(ClockId::ProcessCPUTime).try_into().unwrap_or_default();
+            timings.phases.push(("start firesteel".into(), age));
+        }
+        let outcome = self.start(spec, &mut timings);
+        if self.timings && outcome.is_ok() {
+            timings.end("run the command");
+            print(&timings);
+        }
+        outcome::exit_code(outcome)
+    }
+
+    fn start(
+        &self,
+        spec: impl FnOnce(&Store, &VmFlags) -> Result<VmSpec>,
+        timings: &mut Timings,
+    ) -> Result<Exit> {
+        let (store, engine) = (images::store()?, crate::engine()?);
+        let hold = store.hold()?;
+        let spec = spec(&store, &self.vm)?;
+        let stdio = (!self.detach).then(|| Stdio::for_command(&spec.command)).transpose()?;
+        timings.end("find the image");
+        let (id, session) = engine.run(spec, stdio.map(Stdio::window), timings)?;
+        drop(hold);
+        match stdio {
+            Some(stdio) => stdio.detachable().relay(session),
+            None => Ok(writeln!(io::stdout(), "{id}").map(|()| Exit::default())?),
+        }
     }
 }
 

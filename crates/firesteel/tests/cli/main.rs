@@ -1,5 +1,6 @@
 //! Tests of the `firesteel` binary. They are modules of one program because linking is slow.
 
+mod build;
 mod code_disks;
 mod commit;
 mod completions;

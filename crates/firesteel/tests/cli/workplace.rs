@@ -25,10 +25,11 @@ impl<'a> Workplace<'a> {
     }
 
     /// Bash, with `fs` for firesteel without its stdout, `once FLAGS SCRIPT` for a passing VM,
-    /// `idle NAME FLAGS` for one that stays, and `within NAME SCRIPT`.
+    /// `idle NAME FLAGS` for one that stays, `within NAME SCRIPT`, and `not`, as `set -e` ignores `!`.
     #[track_caller]
     pub fn run(&self, script: &str) -> Output {
         let words = r#"fs() { firesteel "$@" >/dev/null; }
+            not() { if "$@"; then false; fi; }
             once() { firesteel run --rm "${@:1:$#-1}" busybox sh -ec "${@: -1}"; }
             idle() { fs run -d --name "$N$1" "${@:2}" busybox sleep 3600; }
             within() { firesteel exec "$N$1" sh -ec "$2"; }"#;

@@ -1,6 +1,5 @@
 //! Code disks: filesystem images that are mounted in a VM, beside its image.
 
-mod ignore;
 mod pack;
 
 use std::fs::File;

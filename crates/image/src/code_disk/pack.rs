@@ -11,8 +11,8 @@ use anyhow::{Context, Result, ensure};
 use firesteel_proto::mounts::BAY;
 use firesteel_tar::Attributes;
 
-use super::ignore::{Ignore, Position};
 use crate::erofs::Metadata;
+use crate::ignore::{Ignore, Position};
 use crate::layer::{BLOCK, Stored};
 use crate::tree::{Body, Folder, Node, ROOT, Tree};
 
@@ -33,7 +33,10 @@ struct Packer<'a> {
 /// Leaves out the file `except`.
 pub fn pack(folder: &Path, except: Option<&fs::Metadata>, output: &File) -> Result<()> {
     ensure!(fs_err::metadata(folder)?.is_dir(), "it is no folder");
-    let (ignore, tree) = (Ignore::read(folder)?, Tree::empty());
+    let (ignore, tree) = (
+        Ignore::read([".firesteelignore", ".dockerignore"].map(|name| folder.join(name)))?,
+        Tree::empty(),
+    );
     let mut packer = Packer { ignore, except, tree, files: Vec::new(), blocks: 0 };
     for (name, node) in packer.list(folder, &packer.ignore.root())? {
         packer.tree.link(ROOT, name.as_bytes(), node)?;

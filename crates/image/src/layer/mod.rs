@@ -31,7 +31,7 @@ const MAGIC: &trailer::Magic = b"fslayer1";
 
 pub struct Layer {
     pub diff_id: Digest,
-    pub file: File,
+    pub(crate) file: File,
     record: Record,
 }
 
@@ -78,7 +78,7 @@ impl Stored {
 }
 
 impl Layer {
-    pub fn open(diff_id: Digest, file: File) -> Result<Self> {
+    pub(crate) fn open(diff_id: Digest, file: File) -> Result<Self> {
         Ok(Self { diff_id, record: trailer::read(&file, MAGIC)?, file })
     }
 
@@ -88,7 +88,7 @@ impl Layer {
 
     /// Visits each entry with its place in the data. The callback also gets the bytes that lead up
     /// to the entry in the tar, and a last call with no entry gives those that end the tar.
-    pub fn walk(
+    pub(crate) fn walk(
         &self,
         budget: &Budget,
         mut visit: impl FnMut(&[u8], Option<(Entry, Stored)>) -> Result<()>,

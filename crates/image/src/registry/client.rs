@@ -1,5 +1,7 @@
 //! Requests to one repository of one registry, through redirects and authentication.
 
+use std::fs::File;
+use std::io::Seek;
 use std::sync::{Mutex, PoisonError};
 use std::thread;
 use std::time::Duration;
@@ -8,7 +10,7 @@ use anyhow::{Context, Error, Result, anyhow, bail};
 use serde_json::Value;
 use ureq::Body;
 use ureq::http::header::{AUTHORIZATION, HeaderName, LOCATION, WWW_AUTHENTICATE};
-use ureq::http::{Request, Response, StatusCode, Uri};
+use ureq::http::{Method, Request, Response, StatusCode, Uri};
 
 use super::credentials::{self, Credentials};
 use super::network::Network;
@@ -27,6 +29,8 @@ pub struct Client {
     /// Where the API's paths start.
     base: Uri,
     repository: Option<String>,
+    /// What its tokens are to allow.
+    pub actions: &'static str,
     session: Mutex<Session>,
 }
 
@@ -66,27 +70,52 @@ impl Client {
             registry: registry.to_owned(),
             base,
             repository,
+            actions: "pull",
             session: session.into(),
         })
     }
 
     /// Gets a path below the repository. Any answer but a success is an error.
     pub fn get(&self, path: &str, headers: &[(HeaderName, &str)]) -> Result<Response<Body>> {
-        let mut uri: Uri = format!("{}{path}", self.base).parse()?;
+        self.send(Method::GET, self.locate(path)?, headers, None)
+    }
+
+    /// Resolves a path below the repository, or a Location header.
+    pub fn locate(&self, path: &str) -> Result<Uri> {
+        join(&self.base, if path.is_empty() { self.base.path() } else { path })
+            .context("a URL is not valid")
+    }
+
+    /// Like [`Self::get`], except that 404 is an answer to HEAD.
+    pub fn send(
+        &self,
+        method: Method,
+        mut uri: Uri,
+        headers: &[(HeaderName, &str)],
+        body: Option<&File>,
+    ) -> Result<Response<Body>> {
         let (mut redirects, mut challenges, mut pauses) = (0..REDIRECTS, 0..2, PAUSES.iter());
         loop {
             // The registry's credentials are not for the storage that it redirects to.
             let is_registry = origin(&uri) == origin(&self.base);
             let sent = is_registry.then(|| self.session().authorization.clone()).flatten();
-            let mut request = Request::get(&uri);
+            let mut request = Request::builder().method(&method).uri(&uri);
             for (name, value) in
                 headers.iter().cloned().chain(sent.as_deref().map(|sent| (AUTHORIZATION, sent)))
             {
                 request = request.header(name, value);
             }
-            let response = self.network.send(request.body(())?)?;
+            let response = match body {
+                Some(mut file) => {
+                    file.rewind()?;
+                    self.network.send(request.body(file)?)?
+                }
+                None if method == Method::POST => self.network.send(request.body("")?)?,
+                None => self.network.send(request.body(())?)?,
+            };
             match response.status().as_u16() {
                 200..=299 => return Ok(response),
+                404 if method == Method::HEAD => return Ok(response),
                 301 | 302 | 303 | 307 | 308 => {
                     redirects.next().context("the registry redirects in circles")?;
                     let location =
@@ -117,7 +146,8 @@ impl Client {
         let challenges =
             response.headers().get_all(WWW_AUTHENTICATE).iter().flat_map(|value| value.to_str());
         let challenges = Vec::from_iter(challenges).join(",");
-        let scope = self.repository.as_ref().map(|path| format!("repository:{path}:pull"));
+        let scope =
+            self.repository.as_ref().map(|path| format!("repository:{path}:{}", self.actions));
         let credentials = session.credentials.as_ref().and_then(Option::as_ref);
         let answer = auth::answer(&self.network, &challenges, scope.as_deref(), credentials)?;
         let is_new = answer.is_some() && answer.as_ref() != sent;

@@ -7,8 +7,11 @@ mod download;
 mod login;
 mod network;
 mod pull;
+mod push;
+mod url;
 
 pub use login::{login, logout};
+pub use url::download;
 
 /// The value of an environment variable, in the first of its spellings that is not empty.
 fn setting(names: &[&str]) -> Option<String> {

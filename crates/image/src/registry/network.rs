@@ -89,7 +89,7 @@ impl Network {
     }
 }
 
-fn agent(proxy: Option<Proxy>, roots: Vec<Certificate<'static>>) -> Agent {
+pub fn agent(proxy: Option<Proxy>, roots: Vec<Certificate<'static>>) -> Agent {
     #[expect(
         deprecated,
         reason = "ring lacks post-quantum key exchange, but is small and hashes layers too"

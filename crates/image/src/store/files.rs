@@ -60,7 +60,7 @@ impl Store {
     }
 
     /// Where files are made. Large ones have no name there, so they vanish with their process.
-    pub(crate) fn scratch(&self) -> PathBuf {
+    pub fn scratch(&self) -> PathBuf {
         self.root.join("tmp")
     }
 

@@ -4,11 +4,13 @@
 //! and unlinked before them, so readers need no lock. Additions share the store's lock, and
 //! removal has it alone.
 
+mod building;
 mod commit;
 mod files;
 mod import;
 mod names;
 mod remove;
+mod steps;
 mod stream;
 
 use std::path::{Path, PathBuf};
@@ -19,6 +21,7 @@ use fs_err::File;
 pub(crate) use self::files::{Area, if_exists};
 pub(crate) use self::import::Blob;
 pub use self::remove::Removed;
+pub use self::steps::StepCache;
 pub use self::stream::Staged;
 use crate::config::Config;
 use crate::digest::is_hex;

@@ -5,6 +5,7 @@
 
 mod clerks;
 mod datagrams;
+mod dial;
 mod dns;
 mod listeners;
 mod orders;
@@ -28,6 +29,7 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use self::clerks::Clerks;
 use self::datagrams::Datagrams;
+pub use self::dial::admitted;
 use self::dns::Resolver;
 pub use self::dns::search_domains;
 use self::listeners::Listener;

@@ -1,5 +1,6 @@
 //! Networking. Every peer is a server in a `World`, which has no way out.
 
+mod building;
 mod outside;
 mod policy;
 mod ports;

@@ -2,14 +2,11 @@
 
 use std::ffi::{CStr, CString};
 use std::io::ErrorKind;
-use std::path::Path;
+use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
 
 use crate::sys::name_matches;
-
-/// The first that a folder has is used.
-const FILES: [&str; 2] = [".firesteelignore", ".dockerignore"];
 
 #[derive(Default)]
 pub struct Ignore(Vec<Pattern>);
@@ -21,14 +18,18 @@ struct Pattern {
 }
 
 /// For one path, and each pattern: how many of its parts the path may have used up.
+#[derive(Clone)]
 pub struct Position(Vec<Vec<usize>>);
 
 impl Ignore {
-    pub fn read(folder: &Path) -> Result<Self> {
-        for name in FILES {
-            match std::fs::read_to_string(folder.join(name)) {
+    /// Reads the first of `files` that exists.
+    pub fn read(files: impl IntoIterator<Item = PathBuf>) -> Result<Self> {
+        for file in files {
+            match std::fs::read_to_string(&file) {
                 Err(error) if error.kind() == ErrorKind::NotFound => {}
-                text => return (|| Self::parse(&text?))().context(name),
+                text => {
+                    return (|| Self::parse(&text?))().with_context(|| file.display().to_string());
+                }
             }
         }
         Ok(Self::default())
@@ -38,8 +39,12 @@ impl Ignore {
         ensure!(!text.contains('\0'), "it holds NUL bytes; save it as UTF-8");
         let lines = text.split(['\n', '\r']).map(|line| line.trim_start_matches('\u{feff}').trim());
         let lines = lines.filter(|line| !line.is_empty() && !line.starts_with('#'));
+        Self::of(lines)
+    }
+
+    pub fn of<'a>(lines: impl IntoIterator<Item = &'a str>) -> Result<Self> {
         let pattern = |line| Pattern::parse(line).with_context(|| format!("the pattern {line:?}"));
-        lines.map(pattern).collect::<Result<_>>().map(Self)
+        lines.into_iter().map(pattern).collect::<Result<_>>().map(Self)
     }
 
     pub fn root(&self) -> Position {
@@ -63,6 +68,11 @@ impl Ignore {
         last.is_some_and(|(pattern, _)| !pattern.is_exception)
     }
 
+    /// Whether a pattern could match something within a folder.
+    pub fn may_match_within(&self, folder: &Position) -> bool {
+        folder.0.iter().any(|used| !used.is_empty())
+    }
+
     /// Whether an exception could bring back something within a folder that is left out.
     pub fn may_except_within(&self, folder: &Position) -> bool {
         self.0.iter().zip(&folder.0).any(|(pattern, used)| pattern.is_exception && !used.is_empty())
@@ -71,12 +81,17 @@ impl Ignore {
 
 impl Pattern {
     fn parse(line: &str) -> Result<Self> {
-        let (path, mut parts) = (line.strip_prefix('!').unwrap_or(line).trim(), Vec::new());
+        let path = line.strip_prefix('!').unwrap_or(line).trim();
+        let mut parts: Vec<Option<CString>> = Vec::new();
         ensure!(!path.is_empty(), "it names nothing");
         for name in path.split('/') {
             match name {
                 "" | "." => {}
-                ".." => ensure!(parts.pop().is_some(), "it leads out of the folder"),
+                // What leads out of the folder matches nothing, as no name has a slash.
+                ".." if parts.last().is_none_or(|last| last.as_deref() == Some(c"/")) => {
+                    parts.push(Some(c"/".into()))
+                }
+                ".." => drop(parts.pop()),
                 "**" => parts.push(None),
                 _ => {
                     ensure!(!name.trim_matches('*').contains("**"), "`**` is within a name");
@@ -141,7 +156,7 @@ mod tests {
             left_out.split(' ').for_each(|path| assert!(judge(&ignore, path).0, "{text} {path}"));
             kept.split(' ').for_each(|path| assert!(!judge(&ignore, path).0, "{text} {path}"));
         }
-        for bad in ["!", "../a", "a**b", "a\0\n\0"] {
+        for bad in ["!", "a**b", "a\0\n\0"] {
             assert!(Ignore::parse(bad).is_err(), "{bad}");
         }
     }
