@@ -57,7 +57,7 @@ pub fn write_disk(
         workshop.errand(Errand::Fill { device: "/dev/vdb".into(), init }, |output| {
             write_tar(&pick, "/", output)
         })?;
-        workshop.close()?;
+        workshop.close(|_| {})?;
         file.as_file().sync_all()?;
         anyhow::Ok(file.persist(path).map(drop)?)
     };

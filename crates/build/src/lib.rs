@@ -87,5 +87,5 @@ pub trait Observer: Sync {
     fn warn(&self, text: &str);
 
     /// `command` has failed in `workshop`, which lasts until this returns.
-    fn inspect(&self, workshop: &Workshop<'_>, command: Command) -> Result<()>;
+    fn inspect(&self, work: usize, workshop: &Workshop<'_>, command: Command) -> Result<()>;
 }

@@ -1,7 +1,7 @@
 //! A proxy on loopback that connects only where the egress policy allows. What a stranger has named
 //! is fetched through it, and so each redirect is judged too, by the address that is really dialled.
 
-use std::io::{self, BufRead, BufReader, Read, Write};
+use std::io::{self, Read, Write};
 use std::net::{Ipv4Addr, Ipv6Addr, Shutdown, SocketAddr, TcpListener, TcpStream};
 use std::sync::Mutex;
 use std::thread;
@@ -14,7 +14,7 @@ use firesteel_proto::lock;
 
 const CONNECT: Duration = Duration::from_secs(20);
 
-/// Gives `work` the proxy's address. It speaks SOCKS 5, and HTTP's CONNECT.
+/// Gives `work` the proxy's address. It speaks SOCKS 5.
 pub fn with_proxy<T>(policy: &Policy, work: impl FnOnce(SocketAddr) -> Result<T>) -> Result<T> {
     let (listener, failure) = (TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?, &Mutex::new(None));
     let (address, callers) = (listener.local_addr()?, &Mutex::new(Vec::new()));
@@ -48,33 +48,20 @@ fn counted(input: &mut impl Read) -> io::Result<Vec<u8>> {
     input.read_exact(&mut bytes).map(|()| bytes)
 }
 
-/// Gives the host and the port that the caller wants, and the answer that says yes.
-fn greet(input: &mut BufReader<&TcpStream>) -> io::Result<(String, u16, &'static [u8])> {
-    if input.fill_buf()?.starts_with(b"C") {
-        let mut head =
-            input.take(8192).lines().map_while(Result::ok).take_while(|line| !line.is_empty());
-        let (first, _) = (head.next().unwrap_or_default(), head.count());
-        let wanted = first
-            .split(' ')
-            .nth(1)
-            .and_then(|it| it.rsplit_once(':'))
-            .and_then(|(host, port)| Some((host, port.parse().ok()?)));
-        let (host, port) = wanted.ok_or(io::ErrorKind::InvalidData)?;
-        return Ok((host.into(), port, b"HTTP/1.1 200 OK\r\n\r\n"));
-    }
-    // RFC 1928, sections 3 to 6
+/// Gives the host and the port that the caller wants (RFC 1928, sections 3 to 5).
+fn greet(input: &mut &TcpStream) -> io::Result<(String, u16)> {
     bytes::<1>(input).and_then(|_| counted(input))?;
-    input.get_mut().write_all(&[5, 0])?;
+    input.write_all(&[5, 0])?;
     let host = match bytes(input)? {
         [5, 1, 0, 1] => Ipv4Addr::from(bytes(input)?).to_string(),
         [5, 1, 0, 3] => String::from_utf8_lossy(&counted(input)?).into(),
         [5, 1, 0, 4] => Ipv6Addr::from(bytes::<16>(input)?).to_string(),
         _ => return Err(io::ErrorKind::InvalidData.into()),
     };
-    Ok((host, u16::from_be_bytes(bytes(input)?), &[5, 0, 0, 1, 0, 0, 0, 0, 0, 0]))
+    Ok((host, u16::from_be_bytes(bytes(input)?)))
 }
 
-pub fn dial(policy: &Policy, host: &str, port: u16) -> Result<TcpStream> {
+fn dial(policy: &Policy, host: &str, port: u16) -> Result<TcpStream> {
     let mut last = Err(anyhow!("it has no address"));
     for address in admitted(policy, host, port)? {
         last = last.or_else(|_| {
@@ -90,8 +77,8 @@ fn serve(
     mut caller: &TcpStream,
     failure: &Mutex<Option<anyhow::Error>>,
 ) -> io::Result<()> {
-    let mut input = BufReader::new(caller);
-    let (host, port, yes) = greet(&mut input)?;
+    let mut input = caller;
+    let (host, port) = greet(&mut input)?;
     let server = match dial(policy, &host, port) {
         Ok(server) => server,
         Err(error) => {
@@ -99,7 +86,7 @@ fn serve(
             return Ok(());
         }
     };
-    caller.write_all(yes)?;
+    caller.write_all(&[5, 0, 0, 1, 0, 0, 0, 0, 0, 0])?;
     thread::scope(|scope| {
         scope.spawn(|| (io::copy(&mut &server, &mut caller), caller.shutdown(Shutdown::Both)));
         let _ = io::copy(&mut input, &mut &server);

@@ -22,6 +22,7 @@ use crate::stages::{Build, State, Work, digest};
 use crate::{Event, Options, archive, ssh};
 
 const STAGING: &str = "/dev/.build";
+const IMAGE_NAME: &str = "(build)";
 const DISK: ByteSize = ByteSize::gib(64);
 /// These reach each RUN from `--build-arg` without an ARG, and change no step's key.
 pub const PROXY_ARGUMENTS: [&str; 5] =
@@ -32,7 +33,7 @@ pub fn spec(options: &Options, image: Digest, passing: bool, mounts: MountSpec) 
         name: None,
         hostname: Some("build".into()),
         labels: BTreeMap::new(),
-        image: ImageRef { name: "(build)".into(), id: image },
+        image: ImageRef { name: IMAGE_NAME.into(), id: image },
         kernel: None,
         vcpus: options.vcpus,
         max_vcpus: Some(options.vcpus),
@@ -119,6 +120,18 @@ impl Build<'_> {
             .map(|id| self.store.steps().turn(&digest(id)))
             .collect::<Result<Vec<_>>>()?;
         let _seat = self.seats.take();
+        // The VM of a build that was killed may still be writing one out.
+        for volume in if caches.is_empty() { Vec::new() } else { self.engine()?.volumes()? } {
+            if let Some(writer) =
+                volume.writer.filter(|_| caches.iter().any(|id| cache_volume(id) == volume.name))
+                && self
+                    .engine()?
+                    .inspect(&writer)
+                    .is_ok_and(|it| it.record.spec.image.name == IMAGE_NAME)
+            {
+                let _ = self.engine()?.remove(&writer, true);
+            }
+        }
 
         let image = below.image.map_or_else(
             || self.store.offer(self.hold, below.layers.as_deref().unwrap_or_default()),
@@ -130,8 +143,10 @@ impl Build<'_> {
         }
         let workshop = self.engine()?.workshop(spec)?;
         let result = self.work_in(&workshop, run, picks, work);
-        let closed = if caches.is_empty() { Ok(()) } else { workshop.close() };
-        result.and_then(|layer| closed.map(|()| layer))
+        if result.is_err() || !caches.is_empty() {
+            workshop.close(|hints| work.tell(Event::Output(hints)))?;
+        }
+        result
     }
 
     fn work_in(
@@ -166,8 +181,7 @@ impl Build<'_> {
             })
         })?;
         if !ended.as_ref().is_ok_and(|exit| exit.code == 0) && self.is_first_failure() {
-            work.tell(Event::Failed);
-            self.reporter.observer.inspect(workshop, command)?;
+            self.reporter.observer.inspect(work.number, workshop, command)?;
         }
         match ended? {
             exit if exit.code == 0 => self.store.make_layer(workshop.harvest(points)?),

@@ -37,7 +37,7 @@ pub struct Reporter<'a> {
 
 pub struct Work<'a> {
     observer: &'a dyn Observer,
-    number: usize,
+    pub number: usize,
     was_cached: AtomicBool,
 }
 

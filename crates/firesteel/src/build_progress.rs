@@ -165,8 +165,9 @@ impl Observer for Display {
         self.print(&format!("firesteel: {text}"));
     }
 
-    fn inspect(&self, workshop: &Workshop<'_>, failed: Command) -> Result<()> {
+    fn inspect(&self, number: usize, workshop: &Workshop<'_>, failed: Command) -> Result<()> {
         if self.manner.debug {
+            self.tell(number, Event::Failed);
             self.print(
                 "firesteel: this shell is in the VM of the step that failed; `exit` ends the build",
             );

@@ -247,6 +247,7 @@ impl Output {
 impl fmt::Debug for Output {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         let Self { line, status, stderr, .. } = self;
+        let line = &line[line.ceil_char_boundary(line.len().saturating_sub(600))..];
         write!(f, "{line}\n{status}\n--- stdout\n{:.4000}\n--- stderr\n{stderr}", self.text())
     }
 }

@@ -7,6 +7,7 @@ use anyhow::{Result, anyhow};
 use firesteel_devices::Interrupt;
 use firesteel_devices::serial::Serial;
 use firesteel_devices::virtio::{NOTIFY_REGISTER, Slot, Wiring, Work, read_empty_slot};
+use firesteel_proto::lock;
 use firesteel_proto::vmm::SLOTS;
 use kvm_bindings::kvm_ioeventfd;
 use kvm_ioctls::VmFd;
@@ -73,6 +74,9 @@ pub struct Line {
 
 impl Interrupt for Line {
     fn pulse(&self) {
+        // While one device holds a shared line high, another's raising it would make no edge.
+        static RAISED: [Mutex<()>; 24] = [const { Mutex::new(()) }; 24];
+        let _alone = lock(&RAISED[self.number as usize]);
         for level in [true, false] {
             self.vm.set_irq_line(self.number, level).expect("the machine has every line in use");
         }

@@ -18,7 +18,7 @@ pub struct Figure {
     pub unit: String,
 }
 
-fn figure(what: impl Into<String>, value: f64, unit: &str) -> Figure {
+pub fn figure(what: impl Into<String>, value: f64, unit: &str) -> Figure {
     Figure { what: what.into(), value, unit: unit.into() }
 }
 
@@ -48,6 +48,7 @@ pub fn all() -> Vec<Study> {
         study("fan-out", BUSYBOX, 4096, fan_out as _),
         study("idle", BUSYBOX, 4096, idle as _),
         study("density", BUSYBOX, 8192, density as _),
+        study("context", BUSYBOX, 4096, super::building::large_context as _),
         study("pause", SCRIBBLER, 8192, pause as _),
     ]);
     all

@@ -1,5 +1,6 @@
 //! Times firesteel beside its rivals. docs/speed.md gives the method, and `rows.rs` the rows.
 
+mod building;
 mod disks;
 mod figures;
 mod firecracker;

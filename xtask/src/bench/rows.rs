@@ -13,6 +13,7 @@ pub type Turn = fn(&Lab, Subject) -> Result<Duration>;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Rival {
+    Buildah,
     Firecracker,
     Microsandbox,
     /// firesteel itself, with `--jailer off`.
@@ -102,6 +103,7 @@ pub fn all() -> Vec<Row> {
     rows.extend(super::network::rows());
     rows.extend(super::disks::rows());
     rows.extend(super::storage::rows());
+    rows.extend(super::building::rows());
     rows.push(Row {
         measure: "load",
         subject: images::TOOLCHAIN,

@@ -5,9 +5,10 @@ use std::net::Shutdown;
 use std::os::unix::net::UnixStream;
 
 use anyhow::{Context, Result};
-use firesteel_proto::agent::{CHUNK, Request, WindowSize};
+use firesteel_proto::agent::{CHUNK, Input, Request, WindowSize};
 use firesteel_proto::copy::{ARGV, Errand};
 use firesteel_proto::frame;
+use rustix::process::Signal;
 
 use super::Engine;
 use super::copy::HUNG_UP;
@@ -22,7 +23,7 @@ use crate::timings::Timings;
 pub struct Workshop<'a> {
     engine: &'a Engine,
     pub id: VmId,
-    _owner: Session,
+    owner: Session,
 }
 
 impl Engine {
@@ -32,8 +33,8 @@ impl Engine {
         let (argv, user) = (ARGV.map(String::from).into(), Some("0:0".into()));
         let command = Command { argv, user, stdin: true, ..Command::default() };
         let spec = VmSpec { command, remove: true, ..spec };
-        let (id, _owner) = self.run(spec, Some(WindowSize::default()), &mut Timings::default())?;
-        Ok(Workshop { engine: self, id, _owner })
+        let (id, owner) = self.run(spec, Some(WindowSize::default()), &mut Timings::default())?;
+        Ok(Workshop { engine: self, id, owner })
     }
 }
 
@@ -72,8 +73,14 @@ impl Workshop<'_> {
         Ok(Stdout::new(Session::new(socket)))
     }
 
-    /// Returns when its volumes and drives have been written out, and are free.
-    pub fn close(self) -> Result<()> {
-        self.engine.stop(self.id.as_str(), std::time::Duration::ZERO)
+    /// Returns when its volumes and drives have been written out, and are free. `hints` gets what
+    /// the policy has refused it. If the VM had failed, the error says why.
+    pub fn close(self, mut hints: impl FnMut(&[u8])) -> Result<()> {
+        self.owner.input().send(Input::Signal(Signal::KILL.as_raw())).ok();
+        let ended = self.owner.finish(|_, bytes| {
+            hints(bytes);
+            Ok(())
+        });
+        ended.map(drop)
     }
 }

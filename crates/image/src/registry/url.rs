@@ -10,7 +10,7 @@ use ureq::tls::Certificate;
 use super::client::complaint;
 use super::network::agent;
 
-/// Gives the content, and its Last-Modified header. Each connection goes through the HTTP proxy, if given.
+/// Gives the content, and its Last-Modified header. Each connection goes through the SOCKS proxy, if given.
 pub fn download(
     url: &str,
     proxy: Option<SocketAddr>,
@@ -18,7 +18,7 @@ pub fn download(
     crate::sys::use_builtin_resolvers();
     let roots = rustls_native_certs::load_native_certs().certs;
     let roots = roots.iter().map(|der| Certificate::from_der(der).to_owned()).collect();
-    let proxy = proxy.map(|address| Proxy::new(&format!("http://{address}"))).transpose()?;
+    let proxy = proxy.map(|address| Proxy::new(&format!("socks5h://{address}"))).transpose()?;
     let response = agent(proxy, roots).get(url).config().max_redirects(10).build().call()?;
     ensure!(response.status().is_success(), "the server answered {}", complaint(response));
     let time = response

@@ -39,7 +39,7 @@ fn copy_from_a_stage_is_cached_by_content() {
 }
 
 #[test]
-fn an_interrupted_build_leaves_the_cache_sound_and_no_vm() {
+fn an_interrupted_build_leaves_the_cache_sound() {
     let file = "FROM busybox
         RUN echo $N >/first
         RUN --mount=type=cache,id=$N,target=/c echo half >/second; \\

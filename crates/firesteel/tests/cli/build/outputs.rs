@@ -15,7 +15,7 @@ fn skopeo_and_umoci_take_what_is_pushed_and_what_is_written() {
     std::fs::write(place.folder.path().join("ca.crt"), std::fs::read(registry.ca()).unwrap())
         .unwrap();
     let script = format!(
-        r#"name={}/team/app:1; export SSL_CERT_FILE=$PWD/ca.crt DOCKER_CONFIG=$PWD; build -t $name -o out.tar
+        r#"name={}/team/app:1; export SSL_CERT_FILE=$PWD/ca.crt DOCKER_CONFIG=$PWD; build -o out.tar; fs tag ${{N}}it $name
         not firesteel push $name 2>refusal; grep -c 'firesteel login' refusal
         echo '{password}' | fs login -u {user} --password-stdin ${{name%%/*}} 2>/dev/null
         pushed=$(firesteel push $name); [[ $(firesteel push $name) == $pushed ]]

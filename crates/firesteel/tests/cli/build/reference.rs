@@ -50,7 +50,7 @@ fn files_and_settings_equal_buildahs() {
     let place = Workplace::of(Firesteel::shared(User::Current));
     let base = Image::BUSYBOX.layout();
     place.ok(&format!(
-        "{BUILDAH}\nbuildah tag $(buildah pull -q oci:{}) busybox\n{CONTEXT}",
+        "{BUILDAH}\ncp -r {} base; buildah tag $(buildah pull -q oci:base) busybox\n{CONTEXT}",
         base.display()
     ));
     let (cases, mut differences) = (Vec::from_iter(CASES.split("\n## ").skip(1)), Vec::new());
@@ -60,7 +60,7 @@ fn files_and_settings_equal_buildahs() {
         let both = place.ok(&format!(
             "{BUILDAH}\nchmod -Rf u+rwX ours theirs || true; rm -rf ours theirs
             fs build {flags} -o ours.tar c; skopeo copy -q --insecure-policy oci-archive:ours.tar oci:ours:it
-            buildah bud {flags} --pull-never --identity-label=false --no-hosts --layers -t it c >&2
+            buildah bud {flags} --pull-never --identity-label=false --no-hosts --format docker -t it c >&2
             buildah push -q --disable-compression it oci:theirs:it
             (describe ours); echo =====; (describe theirs)"
         ));
@@ -84,5 +84,5 @@ fn files_and_settings_equal_buildahs() {
         differences.extend(only_ours.chain(only_theirs.map(|it| format!("{name}: theirs {it}"))));
     }
     place.ok(&format!("{BUILDAH}\nbuildah rmi --all --force >&2"));
-    assert!(cases.len() >= 20 && differences.is_empty(), "{}", differences.join("\n"));
+    assert!(cases.len() >= 20 && differences.is_empty(), "{:.4000}", differences.join("\n"));
 }

@@ -35,11 +35,11 @@ fn add_and_run_download_under_the_policy() {
     for (line, flags, reason) in [
         (&*wrong, "", "has the checksum"),
         ("ADD http://web.example.test/missing /", "", "404"),
-        ("ADD http://127.0.0.1:7100/added /", "", "policy"),
-        ("ADD http://web.example.test:7101/ /moved", "", "policy"),
-        ("ADD http://web.example.test/added /", "--allow-only other.example.test", "policy"),
-        ("ADD http://127.0.0.1:7100/a.git /", "", "policy"),
-        ("RUN wget web/added", "--deny 11.2.0.1 --deny 2600:2::1", "exit code 1"),
+        ("ADD http://127.0.0.1:7100/added /", "", "refused "),
+        ("ADD http://web.example.test:7101/ /moved", "", "refused "),
+        ("ADD http://web.example.test/added /", "--allow-only other.example.test", "refused "),
+        ("ADD http://127.0.0.1:7100/a.git /", "", "refused "),
+        ("RUN wget web/added", "--deny 11.2.0.1 --deny 2600:2::1", "refused tcp"),
         ("RUN wget 11.2.0.1/added", "--network none", "exit code 1"),
     ] {
         place.fails(
@@ -76,7 +76,7 @@ fn repositories_are_contexts_and_sources_with_their_submodules() {
     let expected =
         format!(".gitmodules Dockerfile part sub\nlibrary\npart\npart\nlibrary\n{commit}");
     assert_eq!(place.with(file, &script), expected);
-    place.fails("fs build http://web.example.test/prying.git", "policy");
+    place.fails("fs build http://web.example.test/prying.git", "refused ");
     place.fails("fs build http://web.example.test/local.git", "its submodule \"sub\"");
     place.fails("fs build git://web.example.test/app.git#nowhere", "nowhere");
 }
