@@ -10,7 +10,7 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use firesteel_host::Outside;
 use firesteel_host::emulated::check_granted;
 use firesteel_jail::Prisoner;
-use firesteel_proto::channel::{self, Handle};
+use firesteel_proto::channel::{self, Duplex, Handle};
 use firesteel_proto::frame;
 use firesteel_share::{Greeting, Setup};
 use rustix::fs::{CWD, Mode, OFlags, ResolveFlags, openat2};
@@ -35,26 +35,34 @@ pub fn call(outside: &Outside, errand: &Errand) -> Result<UnixStream> {
 
 /// The role of the threads that [`Outside::call`] starts.
 pub fn serve(socket: UnixStream) -> Result<()> {
-    match frame::receive(&socket)? {
-        Errand::Gateway => firesteel_net::gateway::serve(socket),
-        Errand::Shares(setup) => match start_file_server(setup, &socket) {
-            Ok(mut server) => {
-                drop(socket);
-                Ok(server.wait().map(drop)?)
-            }
-            Err(error) => Ok(frame::send(&socket, &Greeting::Err(format!("{error:#}")))?),
-        },
-        Errand::Drive(drive) => {
-            match check_granted(&drive.source, drive.writable).and_then(|()| open_here(&drive)) {
-                Ok(file) => {
-                    answer(&socket, Ok(()));
-                    Ok(firesteel_devices::virtio::drive::serve(&file, &socket)?)
-                }
-                Err(error) => {
-                    answer::<()>(&socket, Err(error));
-                    Ok(())
-                }
-            }
+    // The descriptors of the gateway's first message can come with this one's bytes.
+    let mut link = Duplex::new(socket);
+    match link.wait()? {
+        Errand::Gateway => firesteel_net::gateway::serve(link),
+        Errand::Shares(setup) => serve_shares(setup, link.socket),
+        Errand::Drive(drive) => serve_drive(&drive, &link.socket),
+    }
+}
+
+fn serve_shares(setup: Setup, socket: UnixStream) -> Result<()> {
+    match start_file_server(setup, &socket) {
+        Ok(mut server) => {
+            drop(socket);
+            Ok(server.wait().map(drop)?)
+        }
+        Err(error) => Ok(frame::send(&socket, &Greeting::Err(format!("{error:#}")))?),
+    }
+}
+
+fn serve_drive(drive: &Drive, socket: &UnixStream) -> Result<()> {
+    match check_granted(&drive.source, drive.writable).and_then(|()| open_here(drive)) {
+        Ok(file) => {
+            answer(socket, Ok(()));
+            Ok(firesteel_devices::virtio::drive::serve(&file, socket)?)
+        }
+        Err(error) => {
+            answer::<()>(socket, Err(error));
+            Ok(())
         }
     }
 }
@@ -110,4 +118,37 @@ fn open_here(Drive { source, writable, shared }: &Drive) -> Result<File> {
         }
     };
     open().with_context(|| format!("cannot use {} as a drive", source.display()))
+}
+
+#[cfg(test)]
+mod tests {
+    use firesteel_net::gateway::{News, Settings};
+
+    use super::*;
+
+    /// As the relay out of an emulated host may write them.
+    #[test]
+    fn an_errand_and_the_descriptors_after_it_can_come_in_one_write() {
+        let ((near, far), (stack, _guest)) =
+            (UnixStream::pair().unwrap(), UnixStream::pair().unwrap());
+        let (policy, resolved, servers, directories, ports, earlier, vsock) = Default::default();
+        let (stack, guest) = (Some(Handle::new(stack)), firesteel_proto::net::GUEST.addr());
+        let mut link = Duplex::new(near);
+        link.push(&Errand::Gateway).unwrap();
+        link.push(&Settings {
+            stack,
+            guest,
+            policy,
+            resolved,
+            servers,
+            directories,
+            ports,
+            earlier,
+            vsock,
+        })
+        .unwrap();
+        link.flush().unwrap();
+        std::thread::spawn(|| serve(far));
+        assert!(matches!(link.wait().unwrap(), News::Listening(_)));
+    }
 }

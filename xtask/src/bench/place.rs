@@ -8,7 +8,7 @@ use anyhow::{Context, Result, ensure};
 use firesteel_host::emulated::{Once, run_once, useful_cpus};
 use firesteel_host::kvm;
 use firesteel_proto::ByteSize;
-use rustix::mount::{MountFlags, mount_remount};
+use rustix::mount::{MountFlags, mount, mount_remount};
 use rustix::stdio::dup2_stdout;
 use serde::Serialize;
 
@@ -67,6 +67,10 @@ pub fn measure(clock: Clock, plan: &Plan, host_mib: u64) -> Result<Results> {
 /// Prints the results, for [`measure`] to read.
 pub fn measure_inside(plan: &Plan) -> Result<()> {
     mount_remount(MEMORY_FOLDER, MountFlags::NOSUID, "size=90%")?;
+    // Buildah writes here, whatever it is told.
+    for folder in ["/var/tmp", "/var/lib", "/var/cache"] {
+        mount("tmpfs", folder, "tmpfs", MountFlags::NOSUID, c"")?;
+    }
     println!("{}", serde_json::to_string(&turns::measure(plan, Path::new(MEMORY_FOLDER))?)?);
     Ok(())
 }

@@ -133,8 +133,7 @@ impl From<Errno> for Failure {
 }
 
 /// Serves one VM until its keeper and its stack have both gone.
-pub fn serve(keeper: UnixStream) -> Result<()> {
-    let mut keeper = Duplex::new(keeper);
+pub fn serve(mut keeper: Duplex) -> Result<()> {
     match Gateway::open(&mut keeper) {
         Ok(mut gateway) => {
             keeper.push(&News::Listening(gateway.listeners.iter().map(|l| l.port).collect()))?;

@@ -60,7 +60,7 @@ impl Rig {
         let server = TcpListener::bind("127.0.0.1:0").unwrap();
         rustix::net::listen(&server, 4096).unwrap();
         let [(near, far), (keeper, gateway)] = [(); 2].map(|()| UnixStream::pair().unwrap());
-        thread::spawn(|| gateway::serve(gateway).unwrap());
+        thread::spawn(|| gateway::serve(Duplex::new(gateway)).unwrap());
         let (mut keeper, port) = (Duplex::new(keeper), server.local_addr().unwrap().port());
         let (resolved, servers, directories, ports, earlier, vsock) = Default::default();
         let (stack, policy) =
