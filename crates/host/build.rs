@@ -8,7 +8,7 @@ use std::{env, fs};
 const TARGET: &str = "x86_64-unknown-linux-gnu";
 
 fn main() {
-    for input in ["../guest", "../proto", "../tar", "../../Cargo.lock"] {
+    for input in ["../guest", "../proto", "../jail", "../share", "../tar", "../../Cargo.lock"] {
         println!("cargo::rerun-if-changed={input}");
     }
     let out = PathBuf::from(env::var_os("OUT_DIR").expect("cargo sets OUT_DIR"));

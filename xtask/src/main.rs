@@ -47,6 +47,7 @@ fn main() -> Result<()> {
                 Image::NETWORK,
                 Image::WORKSHOP,
                 Image::LANGUAGES,
+                Image::FLASK,
             ] {
                 image.cached()?;
             }

@@ -20,7 +20,7 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 pub use firesteel_dockerfile::{Action, Plan, Request, Source, is_git};
-use firesteel_engine::{Command, NetSpec, Workshop};
+use firesteel_engine::{Command, NetSpec, VmSpec, Workshop};
 use firesteel_image::Reference;
 use firesteel_proto::ByteSize;
 
@@ -47,15 +47,11 @@ pub struct Options {
 }
 
 impl Default for Options {
-    /// Real compilers want all the machine. Only the memory that a guest touches is taken.
+    /// Real compilers want all the machine.
     fn default() -> Self {
-        let vcpus = std::thread::available_parallelism().map_or(1, |count| count.get().min(16));
-        let info = rustix::system::sysinfo();
-        let half = (info.totalram * u64::from(info.mem_unit) / 2) >> 30;
         let (request, tags, labels, contexts, secrets, agents, no_cache, pull, network) =
             Default::default();
-        let (vcpus, memory) =
-            (vcpus as u8, ByteSize::gib(half.clamp(1, (2 * vcpus as u64).max(4))));
+        let (vcpus, memory) = VmSpec::roomy(16);
         Self {
             request,
             tags,

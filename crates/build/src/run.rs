@@ -30,25 +30,15 @@ pub const PROXY_ARGUMENTS: [&str; 5] =
 
 pub fn spec(options: &Options, image: Digest, passing: bool, mounts: MountSpec) -> VmSpec {
     VmSpec {
-        name: None,
         hostname: Some("build".into()),
-        labels: BTreeMap::new(),
-        image: ImageRef { name: IMAGE_NAME.into(), id: image },
-        kernel: None,
         vcpus: options.vcpus,
         max_vcpus: Some(options.vcpus),
         memory: options.memory,
-        balloon: ByteSize(0),
         disk: DISK,
-        command: Command::default(),
-        stop_signal: rustix::process::Signal::KILL.as_raw(),
-        remove: true,
-        cold: false,
         passing,
-        jailer: Default::default(),
-        rates: Default::default(),
         network: NetSpec { mode: NetMode::None, ..NetSpec::default() },
         mounts,
+        ..VmSpec::bare(ImageRef { name: IMAGE_NAME.into(), id: image })
     }
 }
 

@@ -49,7 +49,7 @@ impl Pattern {
         &text[self.prefix(text.chars(), longest).unwrap_or(0)..]
     }
 
-    pub fn strip_suffix<'a>(mut self, text: &'a str, longest: bool) -> &'a str {
+    pub fn strip_suffix(mut self, text: &str, longest: bool) -> &str {
         self.0.reverse();
         &text[..text.len() - self.prefix(text.chars().rev(), longest).unwrap_or(0)]
     }

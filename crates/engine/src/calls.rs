@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 use std::io::Read;
 use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result, ensure};
 use firesteel_host::Outside;
@@ -26,7 +26,7 @@ use crate::spec::{Jailer, Update, VmSpec, check_name};
 use crate::state::State;
 use crate::timings::Timings;
 
-const MOST_COPIES: usize = 4096;
+pub const MOST_COPIES: usize = 4096;
 
 /// The folders, as the serving side sees them.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -34,6 +34,8 @@ pub struct Place {
     pub state: PathBuf,
     pub images: PathBuf,
     pub outside: Outside,
+    /// Tells this firesteel from every other, since cached snapshots hold its agent and devices.
+    pub build: String,
 }
 
 impl Place {
@@ -45,12 +47,10 @@ impl Place {
 /// What a VM needs if it cannot carry on from saved memory.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Tools {
-    /// Tells this firesteel from every other, since cached snapshots hold its agent and devices.
-    pub build: String,
     pub kernel: Option<KernelRef>,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct KernelRef {
     /// As the keeper sees it.
     pub path: PathBuf,
@@ -61,7 +61,7 @@ pub struct KernelRef {
 impl Tools {
     /// For a VM that is to carry on from saved memory.
     pub fn none() -> Self {
-        Self { build: String::new(), kernel: None }
+        Self { kernel: None }
     }
 }
 
@@ -83,7 +83,10 @@ pub enum Subject {
         vm: String,
         cold: bool,
     },
-    /// A new VM from the snapshot in a folder.
+    /// A VM whose restart has fallen due, unless that has been called off.
+    Again(String),
+    /// A new VM from the snapshot in a folder. With [`Kin`], it is first answered once it is on its
+    /// networks, and then waits for one more frame.
     Copy {
         folder: PathBuf,
         origin: String,
@@ -105,6 +108,21 @@ pub struct CopyOptions {
     pub jailer: Jailer,
     pub network: NetChanges,
     pub mounts: MountChanges,
+    pub kin: Option<Kin>,
+}
+
+/// For a copy that is made with its peers: the new names of their networks and volumes.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Kin {
+    pub networks: BTreeMap<String, String>,
+    pub volumes: BTreeMap<String, String>,
+}
+
+/// VMs as of one instant.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Group {
+    Vms(Vec<String>),
+    Snapshot(String),
 }
 
 impl CopyOptions {
@@ -193,6 +211,22 @@ pub enum Call {
     Logs {
         vm: String,
         follow: bool,
+        since: Option<SystemTime>,
+    },
+    /// Answered with the VM's record, once it has a verdict on its health or is not running.
+    AwaitHealth(String),
+    /// Answered with the [`crate::Source`] of each.
+    DescribeGroup(Group),
+    CreateGroupSnapshot {
+        vms: Vec<String>,
+        name: String,
+    },
+    RemoveGroupSnapshot(String),
+    /// Each copy has options and tools for each member, in the order of [`Self::DescribeGroup`].
+    ForkGroup {
+        group: Group,
+        copies: Vec<Vec<CopyOptions>>,
+        tools: Vec<Tools>,
     },
     CreateSnapshot {
         vm: String,
@@ -297,6 +331,12 @@ pub enum Order {
     Capture(Handle),
     /// Saves the VM and links its layers into the folder. Answered with those layers.
     Snapshot {
+        folder: Handle,
+        path: PathBuf,
+    },
+    /// The same, in step with other keepers. It answers with nothing when the workload is frozen, when
+    /// the vCPUs stand still, and when it has saved, and each time waits for a frame.
+    SnapshotInStep {
         folder: Handle,
         path: PathBuf,
     },

@@ -5,6 +5,7 @@ mod copy;
 mod disks;
 mod export;
 mod fork;
+mod group;
 mod network;
 mod stdout;
 mod volumes;
@@ -12,7 +13,7 @@ mod workshop;
 
 use std::os::unix::fs::MetadataExt;
 use std::os::unix::net::UnixStream;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result};
 use firesteel_host::Host;
@@ -25,6 +26,7 @@ use serde::de::DeserializeOwned;
 use crate::calls::{
     Call, Description, KernelRef, Launch, Original, Place, Started, Subject, Tools, receive_answer,
 };
+use crate::care::Restart;
 use crate::record::{Ending, Record, VmId};
 use crate::service::{Details, DiskUsage, SnapshotDetails};
 use crate::session::Session;
@@ -45,15 +47,23 @@ impl Engine {
         Self { host }
     }
 
-    fn place(&self) -> Place {
-        let host = &self.host;
-        Place { state: host.state().into(), images: host.images().into(), outside: host.outside() }
+    fn place(&self) -> Result<Place> {
+        let binary =
+            std::fs::metadata("/proc/self/exe").context("cannot find firesteel's own file")?;
+        let (host, build) =
+            (&self.host, format!("{}-{}-{}", binary.size(), binary.mtime(), binary.mtime_nsec()));
+        Ok(Place {
+            state: host.state().into(),
+            images: host.images().into(),
+            outside: host.outside(),
+            build,
+        })
     }
 
     /// Returns the answer, and the socket for what follows it.
     fn open<T: DeserializeOwned>(&self, call: Call) -> Result<(T, UnixStream)> {
         let socket = self.host.call(roles::SERVICE, service::serve)?;
-        frame::send(&socket, &(self.place(), call))?;
+        frame::send(&socket, &(self.place()?, call))?;
         Ok((receive_answer(&socket)?, socket))
     }
 
@@ -67,12 +77,9 @@ impl Engine {
     }
 
     fn tools(&self, spec: &VmSpec) -> Result<Tools> {
-        let binary =
-            std::fs::metadata("/proc/self/exe").context("cannot find firesteel's own file")?;
-        let build = format!("{}-{}-{}", binary.size(), binary.mtime(), binary.mtime_nsec());
         let Kernel { path, id } =
             spec.kernel.as_deref().map_or_else(kernel::ensure, Kernel::from_path)?;
-        Ok(Tools { build, kernel: Some(KernelRef { path: self.host.expose(&path, &id)?, id }) })
+        Ok(Tools { kernel: Some(KernelRef { path: self.host.expose(&path, &id)?, id }) })
     }
 
     /// What it takes to start something that exists. With its memory, it needs no kernel.
@@ -81,7 +88,11 @@ impl Engine {
     }
 
     fn tools_to_start(&self, it: &Description, cold: bool) -> Result<Tools> {
-        if it.has_memory && !cold { Ok(Tools::none()) } else { self.tools(&it.spec) }
+        if it.has_memory && !cold && it.spec.restart == Restart::No {
+            Ok(Tools::none())
+        } else {
+            self.tools(&it.spec)
+        }
     }
 
     /// Checks a new VM's spec, and lets it have the host paths in that.
@@ -97,7 +108,7 @@ impl Engine {
         attach: Option<WindowSize>,
     ) -> Result<(Started, Session)> {
         let socket = self.host.spawn(roles::KEEPER)?;
-        frame::send(&socket, &Launch { place: self.place(), tools, subject, attach })?;
+        frame::send(&socket, &Launch { place: self.place()?, tools, subject, attach })?;
         Ok((receive_answer(&socket)?, Session::new(socket)))
     }
 
@@ -197,8 +208,13 @@ impl Engine {
     }
 
     /// What the workload has written, and with `follow` what it writes until it stops.
-    pub fn logs(&self, vm: &str, follow: bool) -> Result<Session> {
-        Ok(Session::new(self.open::<()>(Call::Logs { vm: vm.into(), follow })?.1))
+    pub fn logs(&self, vm: &str, follow: bool, since: Option<SystemTime>) -> Result<Session> {
+        Ok(Session::new(self.open::<()>(Call::Logs { vm: vm.into(), follow, since })?.1))
+    }
+
+    /// Returns when its health check has come to a verdict, if it has one, or it has stopped.
+    pub fn await_health(&self, vm: &str) -> Result<Record> {
+        self.call(Call::AwaitHealth(vm.into()))
     }
 
     /// Starts one more process in a running VM, waking it if it sleeps. `command` is given the

@@ -39,6 +39,7 @@ impl Route {
 
 pub struct Ignition<'a> {
     state: &'a State,
+    build: &'a str,
     tools: &'a Tools,
     spec: VmSpec,
     image: ImageDevice,
@@ -48,14 +49,14 @@ pub struct Ignition<'a> {
 impl<'a> Ignition<'a> {
     pub fn new(
         state: &'a State,
-        place: &Place,
+        place: &'a Place,
         tools: &'a Tools,
         spec: &VmSpec,
         route: Route,
     ) -> Result<Self> {
         let image = ImageDevice::read(&place.images, &spec.image.id);
         let image = image.with_context(|| format!("cannot find the image {}", spec.image.name))?;
-        Ok(Self { state, tools, spec: spec.clone(), image, route })
+        Ok(Self { state, build: &place.build, tools, spec: spec.clone(), image, route })
     }
 
     fn kernel(&self) -> Result<&KernelRef> {
@@ -63,7 +64,7 @@ impl<'a> Ignition<'a> {
     }
 
     fn cache(&self) -> Result<Cache<'_>> {
-        Ok(Cache::new(self.state, &self.tools.build, self.kernel()?, &self.image, &self.spec))
+        Ok(Cache::new(self.state, self.build, self.kernel()?, &self.image, &self.spec))
     }
 
     /// Starts the machine with its root mounted, and brings `layers` up to date. Its disk's flushes

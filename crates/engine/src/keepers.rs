@@ -27,7 +27,11 @@ pub fn awake(place: &Place, name: &str) -> Result<Vm> {
         return Ok(vm);
     }
     let subject = Subject::Existing { vm: vm.record.name().into(), cold: false };
-    match receive_answer::<Started>(launch(place, subject, Tools::none())?) {
+    match receive_answer::<Started>(launch(
+        place,
+        subject,
+        Tools { kernel: vm.record.kernel.clone() },
+    )?) {
         Err(error) if error.to_string() != ALREADY_RUNNING => {
             Err(error.context(format!("cannot wake {name}")))
         }

@@ -6,6 +6,8 @@
 
 mod cache;
 mod calls;
+mod care;
+mod changes;
 mod client;
 mod custody;
 mod export;
@@ -30,25 +32,27 @@ mod service;
 mod session;
 mod snapshot;
 mod spec;
+pub mod spelling;
 mod state;
 mod timings;
 mod vm;
 mod vmm;
 
-pub use calls::{CopyOptions, Original, VolumeSource};
+pub use calls::{CopyOptions, Group, Kin, Original, VolumeSource};
+pub use care::{Health, HealthChanges, HealthCheck, Restart, Restarts};
 pub use client::{CopyFiles, Engine, Stdout, Workshop};
 pub use mounts::volume::DEFAULT_SIZE as DEFAULT_VOLUME_SIZE;
 pub use mounts::{
-    CodeDisk, DiskChange, Drive, HostPaths, MountChanges, MountSpec, Share, VolumeMount,
+    CodeDisk, DiskChange, Drive, HostPaths, InlineFile, MountChanges, MountSpec, Share, VolumeMount,
 };
 pub use network::{
-    NetChanges, NetMode, NetSpec, Network, NetworkDetails, OwnTap, PolicyChanges, Reach,
+    NetChanges, NetMode, NetSpec, Network, NetworkDetails, OwnTap, PolicyChanges, Reach, Seat,
 };
 pub use outside::serve as serve_outside;
 pub use record::{Ending, Record, Status, VmId};
 pub use roles::role;
 pub use service::{Details, DiskUsage, Room, SnapshotDetails, Usage, VolumeDetails};
 pub use session::{Session, SessionInput, Stream};
-pub use snapshot::{Manifest, Source};
+pub use snapshot::{Manifest, Source, Standing};
 pub use spec::{Command, ImageRef, Jailer, RateChanges, Rates, Update, VmSpec};
 pub use timings::Timings;

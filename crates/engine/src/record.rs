@@ -7,6 +7,8 @@ use firesteel_proto::agent::{Exit, Failure, FailureKind, Identity, Output};
 use firesteel_proto::random;
 use serde::{Deserialize, Serialize};
 
+use crate::calls::{KernelRef, Tools};
+use crate::care::{Health, Restart, Restarts};
 use crate::folder::Document;
 use crate::layers::Layers;
 use crate::network::Reach;
@@ -48,6 +50,17 @@ pub struct Record {
     pub origin: Option<String>,
     #[serde(default)]
     pub reach: Reach,
+    /// When its workload last began.
+    #[serde(default)]
+    pub started: Option<SystemTime>,
+    /// That of its workload while there is one, if it has a check.
+    #[serde(default)]
+    pub health: Option<Health>,
+    #[serde(default)]
+    pub restarts: Restarts,
+    /// For a restart that no client has asked for.
+    #[serde(default)]
+    pub(crate) kernel: Option<KernelRef>,
     pub(crate) machine_id: String,
     pub(crate) layers: Layers,
 }
@@ -133,6 +146,10 @@ impl Record {
             since: now,
             origin: None,
             reach: Reach::default(),
+            started: None,
+            health: None,
+            restarts: Restarts::default(),
+            kernel: None,
             machine_id,
             layers: Layers::default(),
         }
@@ -167,6 +184,18 @@ impl Record {
                 .spec
                 .mounts
                 .in_guest(&self.layers.code, self.spec.command.user.as_deref())?,
+            keeps_peers: false,
+            sysctls: self
+                .spec
+                .sysctls
+                .iter()
+                .map(|(name, value)| {
+                    (
+                        if name.contains('/') { name.clone() } else { name.replace('.', "/") },
+                        value.clone(),
+                    )
+                })
+                .collect(),
             entropy: random(),
             now: SystemTime::UNIX_EPOCH.elapsed()?,
             hostname: self.hostname().into(),
@@ -181,5 +210,21 @@ impl Record {
 
     pub(crate) fn set_status(&mut self, status: Status) {
         (self.status, self.since) = (status, SystemTime::now());
+        if !self.has_processes() {
+            self.health = None;
+        }
+    }
+
+    /// Notes that a keeper has taken it on.
+    pub(crate) fn set_running(&mut self, tools: &Tools) {
+        self.set_status(Status::Running);
+        self.started.get_or_insert(self.since);
+        self.health = self.spec.health.as_ref().map(|_| self.health.clone().unwrap_or_default());
+        self.kernel = tools.kernel.clone().filter(|_| self.spec.restart != Restart::No);
+    }
+
+    /// Whether it is running, or will be again without being asked.
+    pub fn goes_on(&self) -> bool {
+        self.has_processes() || self.restarts.is_pending()
     }
 }

@@ -3,10 +3,14 @@
 use std::time::SystemTime;
 
 use anyhow::{Context, Result, bail};
+use firesteel_net::port::Published;
+use ipnet::Ipv4Net;
 use serde::{Deserialize, Serialize};
 
+use crate::care::Health;
 use crate::folder::{Document, Folder};
 use crate::layers::Layers;
+use crate::record::{Ending, Record, Status};
 use crate::spec::{VmSpec, check_name};
 use crate::state::{Area, Draft, State};
 
@@ -23,6 +27,34 @@ pub struct Manifest {
 pub struct Source {
     pub name: String,
     pub spec: VmSpec,
+    #[serde(default)]
+    pub standing: Standing,
+}
+
+/// What a VM had come to when it was saved.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Standing {
+    pub health: Option<Health>,
+    pub addresses: Vec<(String, Ipv4Net)>,
+    pub ports: Vec<Published>,
+    /// If it had stopped.
+    pub ending: Option<Ending>,
+    /// How many VMs were saved together, if that was asked for.
+    pub group: Option<usize>,
+}
+
+impl Source {
+    pub(crate) fn of(vm: &Record) -> Self {
+        let ending =
+            if let Status::Stopped(ending) = &vm.status { Some(ending.clone()) } else { None };
+        let (health, addresses, ports) =
+            (vm.health.clone(), vm.reach.networks.clone(), vm.reach.ports.clone());
+        Self {
+            name: vm.name().into(),
+            spec: vm.spec.clone(),
+            standing: Standing { health, addresses, ports, ending, group: None },
+        }
+    }
 }
 
 impl Document for Manifest {

@@ -4,13 +4,14 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::{Result, ensure};
-use firesteel_image::Digest;
+use anyhow::{Context, Result, ensure};
+use firesteel_image::{Digest, Image, Settings};
 use firesteel_proto::ByteSize;
 use firesteel_proto::agent::{Process, Stdin, WindowSize};
 use firesteel_proto::vmm::{MAX_VCPUS, Rate};
 use serde::{Deserialize, Serialize};
 
+use crate::care::{HealthChanges, HealthCheck, Restart};
 use crate::mounts::{DiskChange, MountSpec};
 use crate::network::{NetMode, NetSpec, PolicyChanges};
 
@@ -54,6 +55,12 @@ pub struct VmSpec {
     pub network: NetSpec,
     #[serde(default)]
     pub mounts: MountSpec,
+    #[serde(default)]
+    pub restart: Restart,
+    #[serde(default)]
+    pub health: Option<HealthCheck>,
+    #[serde(default)]
+    pub sysctls: BTreeMap<String, String>,
 }
 
 /// How fast a guest may work its devices.
@@ -143,6 +150,9 @@ pub struct Command {
     /// Whether stdin is kept open for a client to write to.
     pub stdin: bool,
     pub timeout: Option<Duration>,
+    /// Soft and hard, by Docker's names.
+    #[serde(default)]
+    pub ulimits: BTreeMap<String, [u64; 2]>,
 }
 
 impl VmSpec {
@@ -150,6 +160,69 @@ impl VmSpec {
     pub const DEFAULT_DISK: ByteSize = ByteSize::gib(16);
     /// The guest's kernel keeps data for each vCPU that may come, and every start pays for that.
     pub const DEFAULT_MAX_VCPUS: u8 = 4;
+
+    /// A small VM with no command.
+    pub fn bare(image: ImageRef) -> Self {
+        let (name, hostname, labels, kernel, max_vcpus, balloon, command) = Default::default();
+        let (remove, cold, passing, jailer, rates, network, mounts, restart, health, sysctls) =
+            Default::default();
+        let (vcpus, memory, disk) = (1, Self::DEFAULT_MEMORY, Self::DEFAULT_DISK);
+        let stop_signal = rustix::process::Signal::TERM.as_raw();
+        Self {
+            name,
+            hostname,
+            labels,
+            image,
+            kernel,
+            vcpus,
+            max_vcpus,
+            memory,
+            balloon,
+            disk,
+            command,
+            stop_signal,
+            remove,
+            cold,
+            passing,
+            jailer,
+            rates,
+            network,
+            mounts,
+            restart,
+            health,
+            sysctls,
+        }
+    }
+
+    /// With the command, the stop signal and the health check of the image that a user calls `name`.
+    pub fn of_image(
+        name: &str,
+        Image { id, settings }: &Image,
+        health: &HealthChanges,
+    ) -> Result<Self> {
+        let bare = Self::bare(ImageRef { name: name.into(), id: *id });
+        let signal = settings
+            .stop_signal
+            .as_deref()
+            .map_or(Ok(bare.stop_signal), firesteel_proto::signal::parse);
+        Ok(Self {
+            stop_signal: signal
+                .map_err(anyhow::Error::msg)
+                .context("the image's stop signal is unusable")?,
+            command: Command::of_image(settings, None, None),
+            health: health.over(settings.healthcheck.as_ref())?,
+            ..bare
+        })
+    }
+
+    /// All of this machine's CPUs up to `most`, and room for real work. A VM takes only the memory that it touches.
+    pub fn roomy(most: u8) -> (u8, ByteSize) {
+        let vcpus =
+            std::thread::available_parallelism().map_or(1, |count| count.get().min(most.into()));
+        let info = rustix::system::sysinfo();
+        let half = (info.totalram * u64::from(info.mem_unit) / 2) >> 30;
+        (vcpus as u8, ByteSize::gib(half.clamp(1, (2 * vcpus as u64).max(4))))
+    }
 
     /// How many vCPUs it has room for when it next boots.
     pub fn most_vcpus(&self) -> u8 {
@@ -186,6 +259,17 @@ impl VmSpec {
             self.network.mode != NetMode::None || self.rates.net == Rate::default(),
             "a VM with `--net none` has no network to limit"
         );
+        ensure!(
+            !self.remove || self.restart == Restart::No,
+            "a VM cannot be both removed and restarted when it stops"
+        );
+        self.health.iter().try_for_each(HealthCheck::check)?;
+        for name in self.sysctls.keys() {
+            ensure!(
+                name.split(['.', '/']).all(|part| !part.is_empty()),
+                "{name:?} is no name of a sysctl"
+            );
+        }
         self.network.check()?;
         self.mounts.check()?;
         self.command.check()
@@ -206,6 +290,26 @@ pub fn check_name(what: &str, name: &str) -> Result<()> {
 }
 
 impl Command {
+    /// An `entrypoint` drops the image's command too.
+    pub fn of_image(
+        image: &Settings,
+        entrypoint: Option<&[String]>,
+        words: Option<&[String]>,
+    ) -> Self {
+        let usual = if entrypoint.is_some() { &[] } else { &image.cmd[..] };
+        let variables = image.env.iter().filter_map(|entry| entry.split_once('='));
+        Self {
+            argv: [entrypoint.unwrap_or(&image.entrypoint), words.unwrap_or(usual)].concat(),
+            env: variables.map(|(name, value)| (name.into(), value.into())).collect(),
+            workdir: image
+                .working_dir
+                .as_ref()
+                .map(|path| format!("/{}", path.trim_start_matches('/'))),
+            user: image.user.clone(),
+            ..Self::default()
+        }
+    }
+
     pub fn check(&self) -> Result<()> {
         ensure!(
             !self.argv.is_empty(),
@@ -234,6 +338,11 @@ impl Command {
             terminal: self.terminal.then_some(window),
             stdin: if self.stdin { Stdin::Frames } else { Stdin::Nothing },
             timeout: self.timeout,
+            limits: self
+                .ulimits
+                .iter()
+                .filter_map(|(name, limits)| Some((crate::spelling::resource(name).ok()?, *limits)))
+                .collect(),
         }
     }
 }

@@ -40,9 +40,8 @@ pub struct CopyFlags {
     code_disk: Vec<DiskFlag>,
     #[command(flatten)]
     storage: StorageFlags,
-    /// What it gets of the shared folders and drives that the original can write
-    #[arg(long, value_name = "CHOICE")]
-    host_paths: Option<Choice>,
+    #[command(flatten)]
+    host_paths: HostPathsFlag,
     #[command(flatten)]
     network: OwnFlags,
     #[command(flatten)]
@@ -51,6 +50,23 @@ pub struct CopyFlags {
     rates: RateFlags,
     #[command(flatten)]
     jailer: JailerFlag,
+}
+
+#[derive(clap::Args)]
+pub struct HostPathsFlag {
+    /// What it gets of the shared folders and drives that the original can write
+    #[arg(long, value_name = "CHOICE")]
+    host_paths: Option<Choice>,
+}
+
+impl HostPathsFlag {
+    pub fn get(&self) -> Option<HostPaths> {
+        self.host_paths.map(|choice| match choice {
+            Choice::Share => HostPaths::Share,
+            Choice::Ro => HostPaths::ReadOnly,
+            Choice::Copy => HostPaths::Copy,
+        })
+    }
 }
 
 #[derive(Clone, Copy, clap::ValueEnum)]
@@ -68,14 +84,11 @@ impl CopyFlags {
         let disks = self.code_disk.iter().map(|flag| flag.store().map(DiskChange::Put));
         let MountSpec { volumes, shares, drives, tmpfs, .. } = self.storage.spec()?;
         ensure!(tmpfs.is_empty(), "a copy cannot gain a tmpfs");
-        let host_paths = self.host_paths.map(|choice| match choice {
-            Choice::Share => HostPaths::Share,
-            Choice::Ro => HostPaths::ReadOnly,
-            Choice::Copy => HostPaths::Copy,
-        });
+        let host_paths = self.host_paths.get();
         let options = CopyOptions {
             mounts: MountChanges { host_paths, volumes, shares, drives },
             labels: self.labels.map(),
+            kin: None,
             name: self.name,
             remove: self.rm,
             cold: self.cold,

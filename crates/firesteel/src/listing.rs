@@ -6,7 +6,7 @@ use std::time::SystemTime;
 
 use anyhow::Result;
 use firesteel_engine::{
-    Details, NetworkDetails, Record, SnapshotDetails, Status, VmSpec, VolumeDetails,
+    Details, Health, NetworkDetails, Record, SnapshotDetails, Status, VmSpec, VolumeDetails,
 };
 use firesteel_net::gateway::Refusal;
 use firesteel_net::port::Published;
@@ -39,7 +39,7 @@ impl Form {
     }
 }
 
-fn print(text: &str) -> Result<ExitCode> {
+pub fn print(text: &str) -> Result<ExitCode> {
     io::stdout().write_all(text.as_bytes())?;
     Ok(ExitCode::SUCCESS)
 }
@@ -92,6 +92,9 @@ pub fn vm(vm: &Record) -> Value {
         "status": vm.status.name(),
         "since": time(vm.since),
         "exit": if let Status::Stopped(ending) = &vm.status { Some(ending) } else { None },
+        "health": vm.health.as_ref().map(Health::name),
+        "restarts": vm.restarts.count,
+        "restarting": vm.restarts.is_pending(),
         "origin": vm.origin,
         "ports": Value::from_iter(live_ports(vm).iter().map(port)),
     });
@@ -125,6 +128,11 @@ pub fn details(details: &Details) -> Value {
         "timeout_seconds": command.timeout.map(|timeout| timeout.as_secs_f64()),
         "stop_signal": record.spec.stop_signal,
         "remove": record.spec.remove,
+        "restart": record.spec.restart,
+        "health_command": record.spec.health.as_ref().map(|check| &check.argv),
+        "health_failure": if let Some(Health::Unhealthy(cause)) = &record.health { Some(cause) } else { None },
+        "ulimits": command.ulimits,
+        "sysctls": record.spec.sysctls,
         "kernel": record.spec.kernel,
         "jailer": record.spec.jailer,
         "disk_bps": rates.disk.bytes,

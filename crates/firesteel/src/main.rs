@@ -5,6 +5,7 @@ mod build_progress;
 mod commands;
 mod copy_flags;
 mod environment;
+mod health_flags;
 mod image_choice;
 mod images;
 mod jailer_flag;

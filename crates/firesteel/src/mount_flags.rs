@@ -1,9 +1,10 @@
 //! The flags that mount something over a VM's image.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::str::FromStr;
 
 use anyhow::{Context, Result, bail};
+use firesteel_engine::spelling::{tidy, tmpfs};
 use firesteel_engine::{CodeDisk, MountSpec};
 use firesteel_image::Settings;
 use firesteel_proto::ByteSize;
@@ -68,35 +69,4 @@ impl FromStr for DiskFlag {
         };
         Ok(Self { source: source.into(), target: tidy(&format!("/{target}")), writable })
     }
-}
-
-/// Without repeated or trailing slashes.
-pub fn tidy(path: &str) -> String {
-    PathBuf::from_iter(Path::new(path).components()).display().to_string()
-}
-
-pub fn mode(text: &str) -> Result<u16> {
-    let bits = u16::from_str_radix(text, 8).ok().filter(|&bits| bits <= 0o7777);
-    bits.context("a mode is up to four octal digits")
-}
-
-fn tmpfs(text: &str) -> Result<(String, Tmpfs)> {
-    let ((target, options), mut tmpfs) =
-        (text.split_once(':').unwrap_or((text, "")), Tmpfs::default());
-    for option in options.split_terminator(',') {
-        match (option, option.split_once('=')) {
-            ("ro" | "rw", _) => tmpfs.read_only = option == "ro",
-            ("exec" | "noexec", _) => tmpfs.exec = option == "exec",
-            ("suid" | "nosuid", _) => tmpfs.suid = option == "suid",
-            ("dev" | "nodev", _) => tmpfs.dev = option == "dev",
-            (_, Some(("size", size))) => {
-                tmpfs.size = Some(size.parse().map_err(anyhow::Error::msg)?)
-            }
-            (_, Some(("uid", number))) => tmpfs.uid = number.parse()?,
-            (_, Some(("gid", number))) => tmpfs.gid = number.parse()?,
-            (_, Some(("mode", text))) => tmpfs.mode = Some(mode(text)?),
-            _ => bail!("a tmpfs has no option {option:?}"),
-        }
-    }
-    Ok((tidy(target), tmpfs))
 }

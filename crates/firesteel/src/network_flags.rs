@@ -4,11 +4,11 @@ use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
+use firesteel_engine::spelling::{host, name_server};
 use firesteel_engine::{NetChanges, NetMode, NetSpec, OwnTap, PolicyChanges};
 use firesteel_image::Settings;
 use firesteel_net::policy::{Policy, Rule};
 use firesteel_net::port::Publish;
-use firesteel_proto::net::HOST;
 use ipnet::Ipv4Net;
 
 /// For a new VM.
@@ -107,19 +107,6 @@ fn ports(text: &str) -> Result<Box<[Publish]>> {
 
 fn rule(text: &str) -> Result<Rule> {
     text.trim().parse()
-}
-
-fn host(text: &str) -> Result<(String, IpAddr)> {
-    let (name, address) = text.split_once([':', '=']).context("write it as NAME:ADDRESS")?;
-    let address = match address.trim_matches(['[', ']']) {
-        "host-gateway" => HOST.into(),
-        other => other.parse()?,
-    };
-    Ok((name.into(), address))
-}
-
-fn name_server(text: &str) -> Result<SocketAddr> {
-    Ok(text.parse().or_else(|_| text.parse::<IpAddr>().map(|address| (address, 53).into()))?)
 }
 
 impl RuleFlags {

@@ -1,12 +1,11 @@
 //! The flags that give a VM volumes, shared folders and drives, in Docker's spellings.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
+use firesteel_engine::spelling::{mode, shareable, tidy};
 use firesteel_engine::{Drive, MountSpec, Share, VolumeMount};
 use firesteel_proto::mounts::Tmpfs;
-
-use crate::mount_flags::{mode, tidy};
 
 #[derive(clap::Args)]
 pub struct StorageFlags {
@@ -56,15 +55,6 @@ impl StorageFlags {
         }
         Ok(spec)
     }
-}
-
-fn shareable(path: &Path) -> Result<PathBuf> {
-    let found = path.metadata()?;
-    // Its other end would be the guest's own kernel.
-    ensure!(found.is_dir() || found.is_file(), "it is neither a file nor a folder");
-    let path = path.canonicalize()?;
-    ensure!(path.to_str().is_some(), "its whole path is not UTF-8");
-    Ok(path)
 }
 
 fn short(text: &str) -> Result<Wanted> {

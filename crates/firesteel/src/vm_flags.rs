@@ -4,18 +4,18 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
 use firesteel_build::Options;
-use firesteel_engine::{Command, ImageRef, NetMode, Rates, VmSpec};
+use firesteel_engine::{Command, NetMode, Rates, Restart, VmSpec, spelling};
 use firesteel_image::{Image, Settings, Store};
 use firesteel_proto::ByteSize;
 
 use crate::commands::pull;
+use crate::health_flags::HealthFlags;
 use crate::jailer_flag::JailerFlag;
 use crate::labels::Labels;
 use crate::mount_flags::MountFlags;
 use crate::network_flags::NetworkFlags;
 use crate::process_flags::ProcessFlags;
 use crate::rate_flags::RateFlags;
-use crate::signals;
 
 #[derive(clap::Args)]
 pub struct VmFlags {
@@ -24,6 +24,17 @@ pub struct VmFlags {
     /// Remove the VM and its disk when it stops
     #[arg(long)]
     rm: bool,
+    /// Start it again when it stops by itself: no, always, unless-stopped or on-failure[:COUNT]
+    #[arg(long, value_name = "WHEN", conflicts_with = "rm")]
+    restart: Option<Restart>,
+    #[command(flatten)]
+    health: HealthFlags,
+    /// Limit a resource, such as nofile=1024:4096; -1 is no limit
+    #[arg(long, value_name = "NAME=SOFT[:HARD]", value_parser = spelling::ulimit)]
+    ulimit: Vec<(String, [u64; 2])>,
+    /// Set a parameter of the guest's kernel
+    #[arg(long, value_name = "NAME=VALUE", value_parser = sysctl)]
+    sysctl: Vec<(String, String)>,
     /// A name for the VM [default: its id]
     #[arg(long)]
     name: Option<String>,
@@ -96,50 +107,43 @@ impl VmFlags {
     }
 
     /// `name` is what the user has called the image, and `words` take the place of its command.
-    pub fn spec(
-        &self,
-        name: &str,
-        Image { id, settings }: Image,
-        words: &[String],
-    ) -> Result<VmSpec> {
-        let stop_signal = settings.stop_signal.as_deref().map_or(Ok(libc::SIGTERM), signals::parse);
-        Ok(VmSpec {
+    pub fn spec(&self, name: &str, image: Image, words: &[String]) -> Result<VmSpec> {
+        let entrypoint =
+            self.entrypoint.clone().map(|it| Vec::from_iter((!it.is_empty()).then_some(it)));
+        let words = Some(words).filter(|words| !words.is_empty());
+        let command = Command::of_image(&image.settings, entrypoint.as_deref(), words);
+        let spec = VmSpec {
             name: self.name.clone(),
             hostname: self.hostname.clone(),
             labels: self.labels.map(),
-            image: ImageRef { name: name.into(), id },
             kernel: self.kernel.as_ref().map(std::path::absolute).transpose()?,
             vcpus: self.cpus,
             max_vcpus: self.max_cpus,
             memory: self.memory,
-            balloon: ByteSize(0),
             disk: self.disk,
-            stop_signal: stop_signal.context("the image's stop signal is unusable")?,
-            network: self.network.spec(&settings)?,
-            mounts: self.mounts.spec(&settings)?,
-            command: self.process.over(command(settings, self.entrypoint.as_ref(), words))?,
+            network: self.network.spec(&image.settings)?,
+            mounts: self.mounts.spec(&image.settings)?,
+            command: self
+                .process
+                .over(Command { ulimits: self.ulimit.iter().cloned().collect(), ..command })?,
+            sysctls: self.sysctl.iter().cloned().collect(),
             remove: self.rm,
+            restart: self.restart.unwrap_or_default(),
             cold: self.cold,
-            passing: false,
             jailer: self.jailer.get(),
             rates: self.rates.changes().applied_to(Rates::default()),
-        })
+            ..VmSpec::of_image(name, &image, &self.health.changes())?
+        };
+        ensure!(
+            spec.health.is_some() || !self.health.tunes(),
+            "the image has no health check; give `--health-cmd`"
+        );
+        Ok(spec)
     }
 }
 
-pub fn command(image: Settings, entrypoint: Option<&String>, words: &[String]) -> Command {
-    let (entrypoint, default) = match entrypoint {
-        Some(program) => {
-            (Vec::from_iter((!program.is_empty()).then(|| program.clone())), Vec::new())
-        }
-        None => (image.entrypoint, image.cmd),
-    };
-    let variables = image.env.iter().filter_map(|entry| entry.split_once('='));
-    Command {
-        argv: [&entrypoint[..], if words.is_empty() { &default } else { words }].concat(),
-        env: variables.map(|(name, value)| (name.into(), value.into())).collect(),
-        workdir: image.working_dir.map(|path| format!("/{}", path.trim_start_matches('/'))),
-        user: image.user,
-        ..Command::default()
-    }
+fn sysctl(text: &str) -> Result<(String, String)> {
+    text.split_once('=')
+        .map(|(name, value)| (name.into(), value.into()))
+        .context("write it as NAME=VALUE")
 }

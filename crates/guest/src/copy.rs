@@ -6,11 +6,10 @@ use std::io::{self, BufReader, Read};
 use std::os::fd::AsFd;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
-use std::process::ExitCode;
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use firesteel_proto::agent::CHUNK;
-use firesteel_proto::copy::{ARGV, Errand};
+use firesteel_proto::copy::Errand;
 use firesteel_proto::frame;
 use firesteel_tar::{Packer, Rules, Walk, unpack};
 use rustix::event::{PollFd, PollFlags, poll};
@@ -19,12 +18,6 @@ use rustix::stdio::stdin;
 
 use crate::accounts::Accounts;
 use crate::building;
-
-pub fn main() -> ExitCode {
-    let Err(error) = run() else { return ExitCode::SUCCESS };
-    eprintln!("{error:#}");
-    ExitCode::FAILURE
-}
 
 /// Stdin, waited for. It cannot be made to block, since the agent writes to the same socket.
 struct Connection;
@@ -44,8 +37,7 @@ fn path(bytes: &[u8]) -> &Path {
     OsStr::from_bytes(bytes).as_ref()
 }
 
-fn run() -> Result<()> {
-    ensure!(std::env::args_os().eq(ARGV), "this program runs only as PID 1 of a VM");
+pub fn run() -> Result<()> {
     let mut input = BufReader::with_capacity(CHUNK, Connection);
     match frame::receive(&mut input)? {
         Errand::Pack { path: root, name, follow } => {

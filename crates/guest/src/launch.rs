@@ -31,6 +31,7 @@ struct Plan<'a> {
     workdir: &'a CStr,
     user: &'a User,
     groups: &'a [Gid],
+    limits: &'a [(u32, [u64; 2])],
     stdio: &'a Stdio,
     failure: Cell<Option<(Step, Errno)>>,
 }
@@ -39,6 +40,7 @@ struct Plan<'a> {
 enum Step {
     Streams,
     Workdir,
+    Limits,
     User,
     Execute,
 }
@@ -64,6 +66,7 @@ pub fn launch(process: &Process, user: &User, stdio: &Stdio, cgroup: &Cgroup) ->
         workdir: &CString::new(workdir)?,
         user,
         groups: &user.groups.iter().map(|&gid| Gid::from_raw(gid)).collect::<Vec<_>>(),
+        limits: &process.limits,
         stdio,
         failure: Cell::new(None),
     };
@@ -72,6 +75,7 @@ pub fn launch(process: &Process, user: &User, stdio: &Stdio, cgroup: &Cgroup) ->
     Err(match step {
         Step::Streams => anyhow!("cannot set up the standard streams: {errno}"),
         Step::Workdir => anyhow!("cannot enter the working folder {workdir}: {errno}"),
+        Step::Limits => anyhow!("cannot set its ulimits: {errno}"),
         Step::User => anyhow!("cannot become user {}:{}: {errno}", user.uid, user.gid),
         Step::Execute => explain(name, &programs, Path::new(workdir), errno).into(),
     })
@@ -121,18 +125,28 @@ fn explain(name: &[u8], programs: &[CString], workdir: &Path, errno: Errno) -> F
     Failure { kind, message: format!("cannot run `{}`: {cause}", String::from_utf8_lossy(name)) }
 }
 
+fn last_errno() -> Errno {
+    Errno::from_io_error(&io::Error::last_os_error()).unwrap_or(Errno::IO)
+}
+
 impl Plan<'_> {
     /// Runs in the child, and returns only if it fails.
     fn execute(&self) -> Result<std::convert::Infallible, (Step, Errno)> {
         children::unblock_signals();
         self.take_streams().map_err(|errno| (Step::Streams, errno))?;
         chdir(self.workdir).map_err(|errno| (Step::Workdir, errno))?;
+        for &(resource, [rlim_cur, rlim_max]) in self.limits {
+            // SAFETY: it reads one `rlimit`.
+            if unsafe { libc::setrlimit(resource, &libc::rlimit { rlim_cur, rlim_max }) } < 0 {
+                return Err((Step::Limits, last_errno()));
+            }
+        }
         self.become_user().map_err(|errno| (Step::User, errno))?;
         let mut failure = Errno::NOENT;
         for program in self.programs {
             // SAFETY: both arrays end with a null pointer, and their strings outlive the plan.
             unsafe { libc::execve(program.as_ptr(), self.argv.as_ptr(), self.env.as_ptr()) };
-            match Errno::from_io_error(&io::Error::last_os_error()).unwrap_or(Errno::IO) {
+            match last_errno() {
                 Errno::NOENT | Errno::NOTDIR => {}
                 // A folder of PATH that this user may not search hides no program.
                 Errno::ACCESS if self.programs.len() > 1 && rustix::fs::stat(program).is_err() => {}

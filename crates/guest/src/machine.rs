@@ -21,7 +21,7 @@ use crate::network::Cards;
 use crate::resize::Resizer;
 use crate::rootfs::{self, Disk};
 use crate::volume::Volume;
-use crate::{cgroup, children};
+use crate::{boot, cgroup, children};
 
 #[derive(Default)]
 pub struct Machine {
@@ -52,7 +52,9 @@ struct Primed {
 impl Primed {
     fn assume(&mut self, identity: &Identity) -> Result<()> {
         self.nameplate.assume(identity)?;
-        self.cards.assume(&identity.addresses).context("cannot set up the network")
+        self.cards
+            .assume(&identity.addresses, identity.keeps_peers)
+            .context("cannot set up the network")
     }
 }
 
@@ -92,7 +94,10 @@ impl Machine {
         let primed = self.primed.as_mut().context("the VM has no root filesystem yet")?;
         let berth = primed.berth.take().context("the VM has already started its workload")?;
         self.keep_disk = keep_disk;
+        let tune =
+            |(path, value): &(String, String)| boot::write(&format!("/proc/sys/{path}"), value);
         let job = (primed.assume(identity))
+            .and_then(|()| identity.sysctls.iter().try_for_each(tune))
             .and_then(|()| primed.mounts.furnish(&primed.disk, &identity.mounts, &process.workdir))
             .and_then(|()| primed.accounts.resolve(&process.user))
             .and_then(|user| Job::start(process, &user, berth, None, link));

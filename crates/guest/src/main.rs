@@ -24,6 +24,7 @@ mod link;
 mod machine;
 mod mounts;
 mod network;
+mod remote;
 mod resize;
 mod rootfs;
 mod shelf;
@@ -34,19 +35,32 @@ mod vsock;
 
 use std::process::ExitCode;
 
-use anyhow::Result;
+use anyhow::{Result, bail};
+use firesteel_proto::copy::ARGV;
 use firesteel_proto::emulated::{HOME_MODE, ONCE_MODE};
+use firesteel_proto::mounts::SERVE_FOLDER;
 
 use crate::emulated::Mode;
 
 fn main() -> ExitCode {
     if !rustix::process::getpid().is_init() {
-        return copy::main();
+        let Err(error) = run_errand() else { return ExitCode::SUCCESS };
+        eprintln!("{error:#}");
+        return ExitCode::FAILURE;
     }
     // The kernel panics when PID 1 exits, and the host then shows what is on the console.
     let Err(error) = run();
     eprintln!("firesteel-guest: {error:#}");
     ExitCode::FAILURE
+}
+
+fn run_errand() -> Result<()> {
+    match &Vec::from_iter(std::env::args().skip(1))[..] {
+        [word] if word == ARGV[1] => copy::run(),
+        [word] if word == remote::RELAY => remote::relay(),
+        [word, rest @ ..] if word == SERVE_FOLDER[1] => remote::serve(rest),
+        _ => bail!("this program runs only as PID 1 of a VM"),
+    }
 }
 
 fn run() -> Result<std::convert::Infallible> {

@@ -4,10 +4,11 @@ use std::ffi::CString;
 use std::fs;
 use std::io::{self, ErrorKind};
 use std::os::fd::OwnedFd;
-use std::os::unix::fs::{MetadataExt, chown};
+use std::os::unix::fs::{MetadataExt, PermissionsExt, chown};
 use std::path::Path;
 
 use anyhow::{Context, Result, bail};
+use firesteel_proto::copy::Owner;
 use firesteel_proto::mounts::{Content, Format, Mount, Mounts, SHARES_TAG, Tmpfs};
 use rustix::fs::{CWD, FileType, fstat};
 use rustix::io::Errno;
@@ -21,7 +22,7 @@ use crate::boot::{self, DATA_ONLY};
 use crate::rootfs::{self, Disk, path_of};
 use crate::shelf::Shelf;
 use crate::volume::Volume;
-use crate::{devices, drives, ext4};
+use crate::{devices, drives, ext4, remote};
 
 /// How much of a shared file the guest reads ahead, in KiB: the most that one request holds.
 const READ_AHEAD: &str = "1024";
@@ -120,6 +121,18 @@ impl Table {
             }
             Content::Share { number, writable } => {
                 (format!("{}/{number}", self.shares(disk, wanted)?), *writable)
+            }
+            Content::Remote(remote) => {
+                let place = format!("{}/remote/{}", disk.outside(), self.list.len());
+                remote::mount(remote, &place)?;
+                (place + "/0", remote.writable)
+            }
+            Content::File(content, Owner { uid, gid, mode }) => {
+                let path = format!("{}/file-{}", disk.outside(), self.list.len());
+                fs::write(&path, content)?;
+                chown(&path, Some(*uid), Some(*gid))?;
+                fs::set_permissions(&path, fs::Permissions::from_mode((*mode).into()))?;
+                (path, false)
             }
             Content::Volume { slot, writable, seed } => {
                 let volume = self.volumes.push_mut(Volume::mount(slot, disk)?);

@@ -74,7 +74,7 @@ impl Cards {
     }
 
     /// Takes on the VM's own addresses, and ends the connections that it had from its earlier ones.
-    pub fn assume(&mut self, new: &Addresses) -> Result<()> {
+    pub fn assume(&mut self, new: &Addresses, keeps_peers: bool) -> Result<()> {
         let old = std::mem::replace(&mut self.addresses, new.clone());
         if old != *new {
             let (tap, stack) = (self.tap, self.stack);
@@ -97,7 +97,7 @@ impl Cards {
             router.map_or(Ok(()), |router| self.set_router(tap, router.into()))?;
         }
         // Only now, or the resets would come from the original's address.
-        if old.iter().next().is_some() {
+        if old.iter().next().is_some() && !keeps_peers {
             // A kernel that cannot do this leaves the connections to time out.
             let _ = self.end_connections(&old);
         }

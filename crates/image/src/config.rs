@@ -29,6 +29,21 @@ pub struct Settings {
     /// Its keys are paths.
     #[serde(deserialize_with = "nullable")]
     pub volumes: serde_json::Map<String, serde_json::Value>,
+    pub healthcheck: Option<Healthcheck>,
+}
+
+/// Docker's addition to the format. Times are in nanoseconds, and zero stands for the usual value.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default, rename_all = "PascalCase")]
+pub struct Healthcheck {
+    /// `NONE`, `CMD` and the words, or `CMD-SHELL` and a script.
+    #[serde(deserialize_with = "nullable")]
+    pub test: Vec<String>,
+    pub interval: i64,
+    pub timeout: i64,
+    pub start_period: i64,
+    pub start_interval: i64,
+    pub retries: i64,
 }
 
 #[derive(Deserialize)]

@@ -27,7 +27,7 @@ mod view;
 
 pub use archive::{Loaded, Source};
 pub use code_disk::{DiskImage, pack_disk};
-pub use config::Settings;
+pub use config::{Healthcheck, Settings};
 pub use device::{Extent, FORMAT, device};
 pub use digest::{Digest, Hasher};
 pub use durable::{fill_file, write_file};

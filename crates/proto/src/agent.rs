@@ -107,6 +107,10 @@ pub struct Identity {
     pub resolver: String,
     pub addresses: Addresses,
     pub mounts: Mounts,
+    /// Whether the VMs on its private networks were saved with it, so that its connections carry on.
+    pub keeps_peers: bool,
+    /// Set before the workload starts, each by its path below /proc/sys.
+    pub sysctls: Vec<(String, String)>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -124,6 +128,8 @@ pub struct Process {
     pub stdin: Stdin,
     /// After this long, the process and all that it started are killed.
     pub timeout: Option<Duration>,
+    /// Linux's number for a resource, and its soft and hard limit.
+    pub limits: Vec<(u32, [u64; 2])>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

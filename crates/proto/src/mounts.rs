@@ -3,9 +3,12 @@
 //! Code disks lie on the *shelf*: one read-only disk with a partition, or *bay*, for each. Adding a
 //! partition costs a restored guest far less than finding a new device does, and takes no slot.
 
+use std::net::SocketAddrV4;
+
 use serde::{Deserialize, Serialize};
 
 use crate::ByteSize;
+use crate::copy::Owner;
 
 /// Bay N starts at N times this. They are numbered from 1, as partitions are.
 pub const BAY: ByteSize = ByteSize::gib(1024);
@@ -59,6 +62,9 @@ pub enum Content {
         number: usize,
         writable: bool,
     },
+    Remote(Remote),
+    /// A read-only file that is only in RAM.
+    File(Vec<u8>, Owner),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -81,3 +87,16 @@ pub struct Tmpfs {
     pub suid: bool,
     pub dev: bool,
 }
+
+/// A folder that another VM serves.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Remote {
+    pub server: SocketAddrV4,
+    /// The server allows writes or not by this.
+    pub key: String,
+    pub writable: bool,
+}
+
+/// The agent's program serves a folder to other VMs when it is given these words, and then a port,
+/// the folder, a key for reading and one for writing.
+pub const SERVE_FOLDER: [&str; 2] = ["/proc/1/exe", "serve-folder"];

@@ -6,7 +6,7 @@ use rustix::fs::{self as sys, AtFlags, FileType, OFlags, Stat, Timespec, Timesta
 use rustix::io::{Errno, Result};
 
 use crate::fuse::{Attr, AttrOut, ROOT, SetattrIn, StatfsOut};
-use crate::nodes::{TRUST, stamp};
+use crate::nodes::stamp;
 use crate::place::{force, kind, reopen, set_mode};
 use crate::server::Server;
 
@@ -67,7 +67,7 @@ impl Server {
     }
 
     fn put_attributes(&mut self, attr: Attr) -> Result<()> {
-        self.put(AttrOut { nanos: TRUST.subsec_nanos(), attr, ..AttrOut::default() })
+        self.put(AttrOut { nanos: self.trust(&attr), attr, ..AttrOut::default() })
     }
 
     pub fn get_attributes(&mut self, number: u64) -> Result<()> {

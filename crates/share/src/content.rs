@@ -9,12 +9,14 @@ use rustix::fs::{self as sys, FallocateFlags, FileType, OFlags, Stat};
 use rustix::io::{self, Errno, ReadWriteFlags, Result};
 
 use crate::fuse::{
-    CopyIn, FallocateIn, FsyncIn, LONGEST_TRANSFER, OpenOut, Transfer, WRITE, WriteOut,
+    CopyIn, FallocateIn, FsyncIn, LONGEST_TRANSFER, OpenOut, ReleaseIn, Transfer, WRITE, WriteOut,
 };
 use crate::nodes::stamp;
 use crate::place::{force, kind, reopen};
 use crate::server::Server;
 
+const MOST_SENT_BACK: usize = 256;
+const DIRECT_IO: u32 = 1;
 const KEEP_CACHE: u32 = 1 << 1;
 const NO_FLUSH: u32 = 1 << 5;
 /// One request holds up all others, so a long copy takes several.
@@ -30,7 +32,7 @@ fn has_just_changed(stat: &Stat) -> bool {
 
 impl Server {
     /// A file that is opened is as the host has it now, whatever the guest had cached.
-    pub fn open(&mut self, number: u64, flags: u32) -> Result<()> {
+    pub fn open(&mut self, number: u64, thread: u32, flags: u32) -> Result<()> {
         let flags = OFlags::from_bits_retain(flags);
         let writes = flags.intersects(OFlags::WRONLY | OFlags::RDWR | OFlags::TRUNC);
         let may_force = match self.nodes.writable(number) {
@@ -39,7 +41,12 @@ impl Server {
         };
         let (found, node) = (self.nodes.find(number), self.nodes.get(number)?);
         let now = found.as_ref().ok().map(|(_, stat)| stamp(stat));
-        if node.told.take_if(|told| Some(*told) != now).is_some() {
+        // Linux looks again only once, and a file may be changing all the time.
+        let earlier = self.sent_back.iter().position(|&it| it == (thread, number));
+        let has_looked = earlier.and_then(|at| self.sent_back.remove(at)).is_some();
+        if node.told.take_if(|told| Some(*told) != now).is_some() && !has_looked {
+            self.sent_back.push_front((thread, number));
+            self.sent_back.truncate(MOST_SENT_BACK);
             return Err(Errno::STALE);
         }
         // If it is still not found, the guest has come by a descriptor and not by a name.
@@ -70,14 +77,19 @@ impl Server {
             // The guest asks for the attributes after its own writes.
             node.told = None;
         }
-        let flags = NO_FLUSH | if is_cached { KEEP_CACHE } else { 0 };
+        let flags = if self.has_peers {
+            DIRECT_IO
+        } else {
+            NO_FLUSH | if is_cached { KEEP_CACHE } else { 0 }
+        };
         self.put(OpenOut { fh: handle as u64, flags, backing_id: 0 })
     }
 
-    pub fn release(&mut self, number: u64, handle: u64) -> Result<()> {
-        let (node, handle) = (self.nodes.get(number)?, usize::from(handle == 1));
+    pub fn release(&mut self, number: u64, closed: ReleaseIn) -> Result<()> {
+        let (node, handle) = (self.nodes.get(number)?, usize::from(closed.fh == 1));
         node.opens[handle] = node.opens[handle].saturating_sub(1);
         node.files[handle].take_if(|_| node.opens[handle] == 0);
+        self.locks.release(number, closed, node.opens == [0, 0]);
         Ok(())
     }
 

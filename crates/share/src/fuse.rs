@@ -30,12 +30,17 @@ pub const WRITE: u32 = 16;
 pub const STATFS: u32 = 17;
 pub const RELEASE: u32 = 18;
 pub const FSYNC: u32 = 20;
+pub const FLUSH: u32 = 25;
 pub const INIT: u32 = 26;
 pub const READDIR: u32 = 28;
 pub const OPENDIR: u32 = 27;
 pub const RELEASEDIR: u32 = 29;
 pub const FSYNCDIR: u32 = 30;
+pub const GETLK: u32 = 31;
+pub const SETLK: u32 = 32;
+pub const SETLKW: u32 = 33;
 pub const CREATE: u32 = 35;
+pub const INTERRUPT: u32 = 36;
 pub const DESTROY: u32 = 38;
 pub const BATCH_FORGET: u32 = 42;
 pub const FALLOCATE: u32 = 43;
@@ -67,7 +72,7 @@ macro_rules! wire {
 }
 
 wire! {
-    InHeader { len: u32, opcode: u32, unique: u64, node: u64, uid: u32, gid: u32, unused: u64 }
+    InHeader { len: u32, opcode: u32, unique: u64, node: u64, uid: u32, gid: u32, pid: u32, unused: u32 }
     OutHeader { len: u32, error: i32, unique: u64 }
     InitIn { major: u32, minor: u32, max_readahead: u32, flags: u32 }
     InitOut {
@@ -94,6 +99,10 @@ wire! {
     OpenOut { fh: u64, flags: u32, backing_id: u32 }
     /// `fuse_read_in` and `fuse_write_in`.
     Transfer { fh: u64, offset: u64, size: u32, kind: u32, lock_owner: u64, flags: u32, padding: u32 }
+    ReleaseIn { fh: u64, flags: u32, release_flags: u32, lock_owner: u64 }
+    /// The last byte is `i64::MAX` for all that follows.
+    Lock { first: u64, last: u64, kind: u32, pid: u32 }
+    LockIn { fh: u64, owner: u64, lock: Lock, flags: u32, padding: u32 }
     WriteOut { size: u32, padding: u32 }
     FsyncIn { fh: u64, flags: u32, padding: u32 }
     FallocateIn { fh: u64, offset: u64, length: u64, mode: u32, padding: u32 }

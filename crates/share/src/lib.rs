@@ -10,9 +10,11 @@ pub mod fuse;
 pub mod hostile;
 mod link;
 mod listing;
+mod locks;
 mod names;
 mod nodes;
 mod owners;
+pub mod peers;
 mod place;
 mod server;
 #[cfg(test)]

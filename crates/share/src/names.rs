@@ -8,14 +8,10 @@ use rustix::io::{Errno, Result};
 
 use crate::attributes::harmless;
 use crate::fuse::{Attr, CreateIn, EntryOut, MkdirIn, MknodIn, ROOT};
-use crate::nodes::{TRUST, number_of_share};
+use crate::nodes::number_of_share;
 use crate::owners::Owner;
 use crate::place::{force, kind, path_of, reopen};
 use crate::server::Server;
-
-fn entry(node: u64, attr: Attr) -> EntryOut {
-    EntryOut { node, nanos: [TRUST.subsec_nanos(); 2], attr, ..EntryOut::default() }
-}
 
 fn look(folder: &OwnedFd, name: &[u8]) -> Result<Stat> {
     sys::statat(folder, name, AtFlags::SYMLINK_NOFOLLOW)
@@ -26,6 +22,10 @@ fn pin(folder: &OwnedFd, name: &[u8]) -> Result<OwnedFd> {
 }
 
 impl Server {
+    fn entry(&self, node: u64, attr: Attr) -> EntryOut {
+        EntryOut { node, nanos: [self.trust(&attr); 2], attr, ..EntryOut::default() }
+    }
+
     pub fn lookup(&mut self, parent: u64, name: &[u8]) -> Result<EntryOut> {
         if parent == ROOT {
             let share = str::from_utf8(name).ok().and_then(|name| name.parse().ok());
@@ -33,12 +33,12 @@ impl Server {
                 share.filter(|&share| share < self.nodes.shares.len()).ok_or(Errno::NOENT)?;
             let (number, (file, stat)) =
                 (number_of_share(share), self.nodes.find(number_of_share(share))?);
-            return Ok(entry(number, self.tell(number, &stat, &file, None)?));
+            return self.tell(number, &stat, &file, None).map(|attr| self.entry(number, attr));
         }
         let folder = self.nodes.folder(parent)?;
         let stat = look(&folder, name)?;
         let number = self.nodes.learn(parent, name, &stat, false)?;
-        Ok(entry(number, self.tell(number, &stat, &folder, Some(name))?))
+        self.tell(number, &stat, &folder, Some(name)).map(|attr| self.entry(number, attr))
     }
 
     pub fn read_link(&mut self, number: u64) -> Result<()> {
@@ -76,7 +76,7 @@ impl Server {
         let number = self.nodes.learn(parent, name, &stat, true)?;
         self.nodes.get(number)?.owner = note;
         let attr = self.describe(number, &stat)?;
-        self.put(entry(number, attr)).map(|()| (number, file))
+        self.put(self.entry(number, attr)).map(|()| (number, file))
     }
 
     pub fn symlink(

@@ -8,13 +8,14 @@ use std::rc::Rc;
 
 use firesteel_proto::channel;
 use firesteel_proto::vmm::LARGEST_STATE;
-use rustix::fs::{AtFlags, RenameFlags};
+use rustix::fs::{AtFlags, FileType, RenameFlags};
 use rustix::io::{Errno, Result};
 use zerocopy::{Immutable, IntoBytes};
 
 use crate::fuse::*;
 use crate::listing::Listing;
-use crate::nodes::{Nodes, Share};
+use crate::locks::Locks;
+use crate::nodes::{Nodes, Share, TRUST};
 use crate::owners::Owners;
 
 /// ASYNC_READ, ATOMIC_O_TRUNC, BIG_WRITES, AUTO_INVAL_DATA, DO_READDIRPLUS, READDIRPLUS_AUTO,
@@ -22,6 +23,9 @@ use crate::owners::Owners;
 /// at once. Locks stay in the guest.
 const FEATURES: u32 =
     1 | 1 << 3 | 1 << 5 | 1 << 12 | 1 << 13 | 1 << 14 | 1 << 15 | 1 << 22 | 1 << 28;
+
+/// POSIX_LOCKS, FLOCK_LOCKS and INIT_EXT, and then DIRECT_IO_ALLOW_MMAP.
+const FEATURES_AMONG_PEERS: [u32; 2] = [1 << 1 | 1 << 10 | 1 << 30, 1 << 4];
 
 pub struct Server {
     pub nodes: Nodes,
@@ -31,6 +35,12 @@ pub struct Server {
     /// The device whose inode numbers are shown as they are.
     pub device: u64,
     lends: bool,
+    /// Whether other guests have the same files, from servers of their own. Its guest then caches
+    /// nothing of a file, and leaves its locks to the server.
+    pub has_peers: bool,
+    pub locks: Locks,
+    /// The latest threads that were told to look a node up again, and those nodes.
+    pub sent_back: VecDeque<(u32, u64)>,
     /// The answer in hand, and the file that goes with it.
     pub answer: Vec<u8>,
     lent: Option<Rc<OwnedFd>>,
@@ -45,9 +55,20 @@ impl Server {
         let shares =
             Vec::from_iter(roots.map(|(root, writable)| Share { root: root.into(), writable }));
         let device = rustix::fs::fstat(&shares.first().ok_or(Errno::INVAL)?.root)?.st_dev;
-        let (listings, answer, lent) = Default::default();
+        let (listings, answer, lent, has_peers, locks, sent_back) = Default::default();
         let owners = Owners { user, workload: [0, 0] };
-        Ok(Self { nodes: Nodes::new(shares)?, owners, listings, device, lends, answer, lent })
+        Ok(Self {
+            nodes: Nodes::new(shares)?,
+            owners,
+            listings,
+            device,
+            lends,
+            has_peers,
+            locks,
+            sent_back,
+            answer,
+            lent,
+        })
     }
 
     pub fn run(&mut self, mut socket: &UnixStream) -> io::Result<()> {
@@ -86,6 +107,12 @@ impl Server {
         );
         let header = OutHeader { len: self.answer.len() as u32, error, unique: request.unique };
         self.answer[..START].copy_from_slice(header.as_bytes());
+    }
+
+    /// For how many nanoseconds the guest may cache a node's name and attributes.
+    pub fn trust(&self, attr: &Attr) -> u32 {
+        let is_folder = FileType::from_raw_mode(attr.mode) == FileType::Directory;
+        if self.has_peers && !is_folder { 0 } else { TRUST.subsec_nanos() }
     }
 
     pub fn put(&mut self, value: impl IntoBytes + Immutable) -> Result<()> {
@@ -132,8 +159,13 @@ impl Server {
                     RenameFlags::from_bits_retain(flags),
                 )
             }
-            OPEN => self.open(node, body.take()?),
+            OPEN => self.open(node, request.pid, body.take()?),
             RELEASE => self.release(node, body.take()?),
+            FLUSH if self.has_peers => {
+                body.take().map(|it: ReleaseIn| self.locks.drop_owner(node, it.lock_owner))
+            }
+            GETLK if self.has_peers => self.test_lock(node, body.take()?),
+            SETLK if self.has_peers => self.set_lock(node, body.take()?),
             READ => self.read(node, body.take()?),
             WRITE => self.write(node, body.take()?, body.0),
             FSYNC => self.sync_file(node, body.take()?),
@@ -164,11 +196,13 @@ impl Server {
         if major != 7 {
             return Err(Errno::PROTO);
         }
+        let [more, flags2] = if self.has_peers { FEATURES_AMONG_PEERS } else { [0; 2] };
         self.put(InitOut {
             major,
             minor: MINOR,
             max_readahead: u32::MAX,
-            flags: flags & FEATURES,
+            flags: flags & (FEATURES | more),
+            flags2,
             max_background: 64,
             congestion_threshold: 48,
             max_write: LONGEST_TRANSFER as u32,

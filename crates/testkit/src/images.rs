@@ -91,6 +91,20 @@ impl Image {
                 --config.env PATH=/usr/lib/postgresql/15/bin:/usr/sbin:/usr/bin",
     };
 
+    /// Debian 12 with Flask and psycopg2. It runs PostgreSQL, as the usual image of that does.
+    pub const FLASK: Self = Self {
+        name: "debian-flask",
+        recipe: concat!(
+            "debian_tar postgresql-15,python3-flask,python3-psycopg2 | tar_layer
+            install -D /dev/stdin root/usr/local/bin/start-postgres <<'SOURCE'\n",
+            include_str!("../images/start-postgres"),
+            "SOURCE\nfolder_layer root
+            configure --config.env PGDATA=/var/lib/postgresql/data --config.user postgres \
+                --config.env PATH=/usr/lib/postgresql/15/bin:/usr/local/bin:/usr/bin \
+                --config.cmd start-postgres --config.stopsignal SIGINT"
+        ),
+    };
+
     /// Debian 12 with Node.js, Go and GCC.
     pub const LANGUAGES: Self = Self {
         name: "debian-languages",

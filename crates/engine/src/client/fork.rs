@@ -32,28 +32,39 @@ impl Engine {
 
         options.name.get_or_insert_with(|| format!("copy-{}", random_hex(6)));
         let names = options.names(count)?;
-        // So that the copies' files are those that their memory goes with.
-        found.running.iter().try_for_each(|vm| self.pause(vm))?;
+        let pairs = names
+            .iter()
+            .flatten()
+            .flat_map(|name| paths.iter().map(|path| (path.clone(), copy_path(path, name))));
+        let start = || self.call(Call::Fork { original, count, options: options.into(), tools });
+        self.with_copies(found.running.as_slice(), pairs, start)
+    }
+
+    /// Copies each path to its partner and calls `start`. The `running` VMs stand still meanwhile, so
+    /// that the copies' files are those that their memory goes with.
+    pub(super) fn with_copies<T>(
+        &self,
+        running: &[String],
+        paths: impl IntoIterator<Item = (PathBuf, PathBuf)>,
+        start: impl FnOnce() -> Result<T>,
+    ) -> Result<T> {
         let mut made = Vec::new();
-        let start = || {
-            for (name, path) in
-                names.iter().flatten().flat_map(|name| paths.iter().map(move |path| (name, path)))
-            {
-                let copy = copy_path(path, name);
-                copy_tree(path, &copy, &mut made).with_context(|| {
-                    format!("cannot copy {} to {}", path.display(), copy.display())
-                })?;
-                self.host.grant(&copy, true)?;
-            }
-            self.call(Call::Fork { original, count, options: options.into(), tools })
+        let copy = |(path, copy): (PathBuf, PathBuf)| {
+            let copied = copy_tree(&path, &copy, &mut made);
+            copied
+                .with_context(|| format!("cannot copy {} to {}", path.display(), copy.display()))?;
+            self.host.grant(&copy, true)
         };
-        let started = start();
+        let paused = running.iter().try_for_each(|vm| self.pause(vm));
+        let started =
+            paused.and_then(|()| paths.into_iter().try_for_each(copy)).and_then(|()| start());
         if started.is_err() {
             made.iter().for_each(|copy| {
                 drop(std::fs::remove_dir_all(copy).or_else(|_| std::fs::remove_file(copy)))
             });
         }
-        found.running.iter().try_for_each(|vm| self.resume(vm)).and(started)
+        let resumed = Vec::from_iter(running.iter().map(|vm| self.resume(vm)));
+        started.and_then(|result| resumed.into_iter().collect::<Result<()>>().map(|()| result))
     }
 }
 

@@ -81,7 +81,7 @@ fn fits(Memory { shape, size, .. }: &Memory, spec: &VmSpec) -> bool {
 /// Drops all that names something of a host. A path in a file from elsewhere must never be opened.
 fn forget_host(manifest: &mut Manifest) {
     if let Some(source) = &mut manifest.source {
-        source.spec.kernel = None;
+        (source.spec.kernel, source.standing) = Default::default();
         source.spec.network.forget_host();
         source.spec.mounts.forget_host();
     }

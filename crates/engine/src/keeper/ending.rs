@@ -1,5 +1,7 @@
 //! The end of a keeper: recording it, telling the clients, and only then taking the machine apart.
 
+use std::time::SystemTime;
+
 use anyhow::Result;
 use firesteel_proto::agent::{FailureKind, Output};
 use firesteel_proto::frame::Bytes;
@@ -22,7 +24,8 @@ fn failed(error: String) -> Ending {
 }
 
 impl Keeper {
-    pub fn end(self, outcome: Result<Status>) {
+    /// Gives the time at which the VM is to start again, if it is.
+    pub fn end(self, outcome: Result<Status>) -> Option<SystemTime> {
         let Self {
             state,
             mut vm,
@@ -35,6 +38,7 @@ impl Keeper {
             callers,
             keep,
             exited,
+            stopping,
             ..
         } = self;
         let mut status =
@@ -55,7 +59,11 @@ impl Keeper {
                 .filter(|_| !vm.record.reach.refusals.is_empty())
                 .for_each(|owner| owner.push(&hints));
         }
-        let spec = &vm.record.spec;
+        if let (Status::Stopped(ending), None) = (&status, stopping) {
+            let length = vm.record.started.and_then(|time| time.elapsed().ok()).unwrap_or_default();
+            vm.record.restarts.plan(vm.record.spec.restart, ending.code, length);
+        }
+        let (spec, due) = (&vm.record.spec, vm.record.restarts.due);
         // The user's TAP device and drives are free only once the VMM has gone.
         let has_users_own =
             matches!(spec.network.mode, NetMode::Own(_)) || !spec.mounts.drives.is_empty();
@@ -86,7 +94,12 @@ impl Keeper {
             let _ = poll(&mut [PollFd::new(&owner.socket, PollFlags::RDHUP)], Some(&HEAD_START));
         }
         drop((guest, uplink, remains));
-        drain(clients);
+        // A client that has stopped reading must not hold a restart up.
+        match due {
+            Some(_) => drop(std::thread::spawn(|| drain(clients))),
+            None => drain(clients),
+        }
+        due
     }
 }
 

@@ -4,15 +4,17 @@
 mod client;
 mod disks;
 mod ending;
+mod health;
 mod orders;
 mod piles;
 mod relay;
+mod restart;
 mod save;
 mod start;
 mod update;
 mod volumes;
 
-pub use start::ALREADY_RUNNING;
+pub use start::{ALREADY_RUNNING, copy_of};
 
 use std::collections::BTreeSet;
 use std::os::unix::net::UnixStream;
@@ -43,6 +45,7 @@ struct Keeper {
     agent: Option<Link>,
     upstream: Upstream,
     log: log::Writer,
+    checkups: health::Checkups,
     clients: Vec<Client>,
     /// Connections to the control socket that have yet to give their order.
     callers: Vec<UnixStream>,
@@ -74,8 +77,10 @@ pub fn serve(client: UnixStream) -> Result<()> {
                     .filter(|_| launch.attach.is_some())
                     .and_then(|client| Client::new(client, true)),
             );
-            let outcome = keeper.relay();
-            keeper.end(outcome);
+            let (name, outcome) = (keeper.vm.record.name().to_owned(), keeper.relay());
+            if let Some(due) = keeper.end(outcome) {
+                restart::when_due(&launch, &name, due)?;
+            }
         }
         Err(error) => answer::<Started>(&client, Err(error)),
     }

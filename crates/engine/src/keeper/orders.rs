@@ -89,6 +89,13 @@ impl Keeper {
                 answer(&caller, self.snapshot(&Folder::received(folder.into_file(), path))?);
                 self.tidy_layers();
             }
+            Order::SnapshotInStep { folder, path } => {
+                answer(
+                    &caller,
+                    self.snapshot_in_step(&Folder::received(folder.into_file(), path), &caller)?,
+                );
+                self.tidy_layers();
+            }
             Order::CaptureVolume { target, folder, path } => {
                 answer(
                     &caller,
@@ -108,6 +115,7 @@ impl Keeper {
         if self.vm.record.spec.mounts.outlive() {
             return self.stop(Duration::ZERO, false);
         }
+        self.stopping = Some(Instant::now());
         self.outcome.get_or_insert(Status::Stopped(Ending::killed()));
         Ok(())
     }

@@ -39,7 +39,8 @@ impl Keeper {
             }
             self.uplink.attend(&mut self.guest.vmm)?;
             self.flush_upstream();
-            self.wait(deadline)?;
+            let checkup = self.check_health()?;
+            self.wait(deadline.into_iter().chain(checkup).min())?;
         }
     }
 
@@ -140,6 +141,7 @@ impl Keeper {
             self.clients.iter().map(|client| PollFd::new(&client.socket, client.interest())),
         );
         fds.extend(self.callers.iter().map(|caller| PollFd::new(caller, PollFlags::IN)));
+        fds.extend(self.checkups.watched());
         let left = deadline.and_then(|deadline| {
             deadline.saturating_duration_since(Instant::now()).try_into().ok()
         });

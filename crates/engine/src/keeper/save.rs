@@ -1,12 +1,16 @@
 //! Freezing and saving a running VM. The two layers of `Result` are as in [`super::orders`].
 
+use std::os::unix::net::UnixStream;
 use std::time::Instant;
 
-use anyhow::{Result, anyhow, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use firesteel_proto::agent::{Input, Request};
+use firesteel_proto::frame;
+use firesteel_proto::vmm::Command;
 use rustix::event::{PollFd, PollFlags, poll};
 
 use super::Keeper;
+use crate::calls::answer;
 use crate::folder::Folder;
 use crate::guest::{Link, PATIENCE};
 use crate::layers::{Layers, Memory};
@@ -97,8 +101,32 @@ impl Keeper {
     }
 
     pub(super) fn snapshot(&mut self, target: &Folder) -> Result<Result<Layers>> {
-        let saved = self.while_frozen(Self::save)?.and_then(|()| self.sealed_layers());
-        Ok(saved.and_then(|layers| layers.seal_and_link(&self.vm.folder, target).map(|()| layers)))
+        Ok(self.while_frozen(Self::save)?.and_then(|()| self.link_into(target)))
+    }
+
+    fn link_into(&mut self, target: &Folder) -> Result<Layers> {
+        let layers = self.sealed_layers()?;
+        layers.seal_and_link(&self.vm.folder, target).map(|()| layers)
+    }
+
+    /// If `leader` goes away at any step, the VM carries on.
+    pub(super) fn snapshot_in_step(
+        &mut self,
+        target: &Folder,
+        leader: &UnixStream,
+    ) -> Result<Result<Layers>> {
+        let step = || {
+            answer(leader, Ok(()));
+            frame::receive::<()>(leader).context("the other VMs cannot be saved")
+        };
+        let is_paused = self.vm.record.status == Status::Paused;
+        let saved = self.while_frozen(|keeper| {
+            step()?;
+            keeper.guest.vmm.call(&Command::Pause)?;
+            let saved = step().and_then(|()| keeper.save()).and_then(|()| step());
+            if is_paused { saved } else { keeper.guest.vmm.call(&Command::Resume).and(saved) }
+        })?;
+        Ok(saved.and_then(|()| self.link_into(target)))
     }
 
     pub(super) fn sleep(&mut self) -> Result<Result<()>> {

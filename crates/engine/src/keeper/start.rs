@@ -3,13 +3,15 @@
 use std::os::unix::net::UnixStream;
 use std::time::Instant;
 
-use anyhow::{Result, bail, ensure};
-use firesteel_proto::agent::{Request, STDIN_WINDOW, WindowSize};
+use anyhow::{Context, Result, bail, ensure};
+use firesteel_proto::agent::{Identity, Request, STDIN_WINDOW, WindowSize};
+use firesteel_proto::frame;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use super::Keeper;
 use super::client::Upstream;
-use crate::calls::{CopyOptions, Launch, Subject};
+use crate::calls::{CopyOptions, Launch, Subject, answer};
+use crate::care::Restart;
 use crate::folder::Folder;
 use crate::guest::{Guest, Link};
 use crate::ignition::{Ignition, Route};
@@ -47,6 +49,7 @@ pub(super) fn start(launch: &Launch, client: &UnixStream, timings: &mut Timings)
             start.new_vm(copy_of(&snapshot, origin, options)?, Some(&snapshot), timings)?
         }
         Subject::Existing { vm, cold } => start.existing(Vm::claim(&state, vm)?, *cold, timings)?,
+        Subject::Again(vm) => start.existing(Vm::claim(&state, vm)?, false, timings)?,
     };
     vm.unlock().and(attached.unlock())?;
     let spec = &vm.record.spec;
@@ -62,6 +65,7 @@ pub(super) fn start(launch: &Launch, client: &UnixStream, timings: &mut Timings)
         agent: Some(agent),
         upstream: Upstream { outbox: Default::default(), stdin_room: STDIN_WINDOW },
         log: Default::default(),
+        checkups: super::health::Checkups::new(),
         clients: Vec::new(),
         callers: Vec::new(),
         waiters: Vec::new(),
@@ -73,23 +77,48 @@ pub(super) fn start(launch: &Launch, client: &UnixStream, timings: &mut Timings)
     })
 }
 
-fn copy_of(snapshot: &Snapshot, origin: &str, options: &CopyOptions) -> Result<Record> {
-    let CopyOptions { name, labels, remove, cold, update, jailer, network, mounts } =
+pub fn copy_of(snapshot: &Snapshot, origin: &str, options: &CopyOptions) -> Result<Record> {
+    let CopyOptions { name, labels, remove, cold, update, jailer, network, mounts, kin } =
         options.clone();
     let mut layers = snapshot.manifest.layers.clone();
     layers.memory.take_if(|_| cold);
-    let mut spec =
-        VmSpec { name, hostname: None, remove, jailer, ..snapshot.source()?.spec.clone() };
+    let source = snapshot.source()?;
+    let mut spec = VmSpec { name, hostname: None, remove, jailer, ..source.spec.clone() };
+    if remove {
+        spec.restart = Restart::No;
+    }
     spec.labels.extend(labels);
     spec.network = spec.network.for_copy(network)?;
     for index in mounts.volumes.iter().flat_map(|new| spec.mounts.volume_at(&new.target)) {
         layers.volumes.get_mut(index).into_iter().for_each(|replaced| *replaced = Pile::default());
     }
     spec.mounts = spec.mounts.for_copy(mounts, spec.name.as_deref(), layers.memory.is_some())?;
-    Ok(Record { origin: Some(origin.into()), layers, ..Record::new(update.applied_to(&spec)?) })
+    if let Some(kin) = &kin {
+        spec.hostname.clone_from(&source.spec.hostname);
+        spec.network.among(source, kin);
+        let mounts = spec.mounts.volumes.iter_mut().zip(&source.spec.mounts.volumes);
+        for ((mount, old), pile) in mounts.zip(&mut layers.volumes) {
+            mount.name = old.name.as_ref().and_then(|name| kin.volumes.get(name)).cloned();
+            // The new volume has it already.
+            if mount.writes().is_some() {
+                *pile = Pile::default();
+            }
+        }
+    }
+    let health = source.standing.health.clone().filter(|_| layers.memory.is_some());
+    Ok(Record {
+        origin: Some(origin.into()),
+        layers,
+        health,
+        ..Record::new(update.applied_to(&spec)?)
+    })
 }
 
 impl Start<'_> {
+    fn has_kin(&self) -> bool {
+        matches!(&self.launch.subject, Subject::Copy { options, .. } if options.kin.is_some())
+    }
+
     fn ignition(&self, record: &Record) -> Result<Ignition<'_>> {
         let route = Route::choose(&record.spec, &record.layers);
         Ignition::new(self.state, &self.launch.place, &self.launch.tools, &record.spec, route)
@@ -108,6 +137,11 @@ impl Start<'_> {
             record.layers.add_tops(&draft)?;
             shelf::stock(self.state, &draft, &record.spec.mounts, &mut record.layers.code)?;
             let mut uplink = Uplink::open(&self.launch.place, &mut record)?;
+            // Its first frames must find each of the others on the network.
+            if self.has_kin() {
+                answer(self.client, Ok(()));
+                frame::receive::<()>(self.client).context("the start was cancelled")?;
+            }
             let (attached, devices) = Attached::open(&self.launch.place, &draft, &mut record)?;
             let mut guest = match ignition.start(
                 &draft,
@@ -120,7 +154,7 @@ impl Start<'_> {
                 Err(error) => return Ok(Err(error)),
             };
             let presence = Presence::take(&draft)?;
-            record.set_status(Status::Running);
+            record.set_running(&self.launch.tools);
             let vm = Vm::publish(self.state, draft, record)?;
             match self.start_workload(
                 (&mut guest, &mut uplink),
@@ -141,7 +175,13 @@ impl Start<'_> {
         let before = vm.record.clone();
         let mut from = before.clone();
         if before.status != Status::Asleep || cold {
-            from.layers.memory = None;
+            (from.layers.memory, from.started, from.health) = Default::default();
+        }
+        if let Subject::Again(_) = self.launch.subject {
+            ensure!(from.restarts.due.take().is_some(), "the restart has been called off");
+            from.restarts.count += 1;
+        } else if before.status != Status::Asleep {
+            from.restarts = Default::default();
         }
         let ignition = self.ignition(&from)?;
         let running = ignition.retry(|| {
@@ -165,7 +205,7 @@ impl Start<'_> {
                     timings,
                 )?;
                 let presence = Presence::take(&vm.folder)?;
-                vm.record.set_status(Status::Running);
+                vm.record.set_running(&self.launch.tools);
                 // A sleeping VM's memory stops matching its disk here, even if the power fails.
                 vm.folder.write(&vm.record, true)?;
                 let link = self.start_workload(
@@ -201,7 +241,8 @@ impl Start<'_> {
         guest.fit(&record.spec)??;
         guest.throttle(record.spec.rates)?;
         uplink.attend(&mut guest.vmm)?;
-        let (identity, keep_disk) = (record.identity()?, !record.spec.remove);
+        let (identity, keep_disk) =
+            (Identity { keeps_peers: self.has_kin(), ..record.identity()? }, !record.spec.remove);
         let link = guest.ask(&if route == Route::Saved {
             Request::Thaw { identity: Some(identity), keep_disk }
         } else {

@@ -103,5 +103,6 @@ impl MountSpec {
         self.volumes.iter_mut().for_each(|volume| volume.name = None);
         self.shares.iter_mut().for_each(|share| share.source.clear());
         self.drives.iter_mut().for_each(|drive| drive.source.clear());
+        self.remotes.iter_mut().for_each(|(_, remote)| remote.key.clear());
     }
 }

@@ -9,4 +9,4 @@ pub mod writer;
 
 pub use self::attached::Attached;
 pub use self::copies::{HostPaths, MountChanges, copy_path};
-pub use self::spec::{CodeDisk, DiskChange, Drive, MountSpec, Share, VolumeMount};
+pub use self::spec::{CodeDisk, DiskChange, Drive, InlineFile, MountSpec, Share, VolumeMount};

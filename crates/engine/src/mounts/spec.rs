@@ -6,7 +6,8 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail, ensure};
 use firesteel_image::Digest;
 use firesteel_proto::ByteSize;
-use firesteel_proto::mounts::{Content, Format, Mount, Mounts, Tmpfs};
+use firesteel_proto::copy::Owner;
+use firesteel_proto::mounts::{Content, Format, Mount, Mounts, Remote, Tmpfs};
 use firesteel_proto::vmm::{DISK_SLOTS, SHARES_SLOT, SHELF_SLOT};
 use firesteel_vmm::slot_name;
 use serde::{Deserialize, Serialize};
@@ -17,6 +18,7 @@ use crate::spec::check_name;
 const MOST_DISKS: usize = 64;
 const MOST_TMPFS: usize = 256;
 const MOST_SHARES: usize = 256;
+const MOST_INLINE: ByteSize = ByteSize::mib(2);
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct MountSpec {
@@ -32,6 +34,19 @@ pub struct MountSpec {
     pub shares: Vec<Share>,
     #[serde(default)]
     pub drives: Vec<Drive>,
+    /// Each with its mount point.
+    #[serde(default)]
+    pub remotes: Vec<(String, Remote)>,
+    #[serde(default)]
+    pub files: Vec<InlineFile>,
+}
+
+/// A read-only file that is on no disk of the guest, and so in no image of it.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct InlineFile {
+    pub target: String,
+    pub content: Vec<u8>,
+    pub owner: Owner,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -111,6 +126,8 @@ impl MountSpec {
             .chain(self.tmpfs.iter().map(|(target, _)| target))
             .chain(self.volumes.iter().map(|volume| &volume.target))
             .chain(self.shares.iter().map(|share| &share.target))
+            .chain(self.remotes.iter().map(|(target, _)| target))
+            .chain(self.files.iter().map(|file| &file.target))
     }
 
     /// Each file and folder of the host, and whether it can be changed.
@@ -174,6 +191,11 @@ impl MountSpec {
             self.shares.len() <= MOST_SHARES,
             "a VM has at most {MOST_SHARES} shared folders and files"
         );
+        let inline: usize = self.files.iter().map(|file| file.content.len()).sum();
+        ensure!(
+            inline as u64 <= MOST_INLINE.0,
+            "a VM's secrets and configs can have at most {MOST_INLINE} together"
+        );
         let most = DISK_SLOTS.len();
         ensure!(
             self.volumes.len() + self.drives.len() <= most,
@@ -227,6 +249,11 @@ impl MountSpec {
                 content: Content::Share { number, writable },
             });
         }
+        let remotes =
+            self.remotes.iter().cloned().map(|(target, it)| (target, Content::Remote(it)));
+        let files =
+            self.files.iter().cloned().map(|it| (it.target, Content::File(it.content, it.owner)));
+        list.extend(remotes.chain(files).map(|(target, content)| Mount { target, content }));
         list.sort_by_key(|mount| mount.target.len());
         Ok(Mounts {
             list,

@@ -5,5 +5,5 @@ mod spec;
 mod uplink;
 
 pub use private::{Network, NetworkDetails};
-pub use spec::{Cards, NetChanges, NetMode, NetSpec, OwnTap, PolicyChanges, Reach};
+pub use spec::{Cards, NetChanges, NetMode, NetSpec, OwnTap, PolicyChanges, Reach, Seat};
 pub use uplink::Uplink;

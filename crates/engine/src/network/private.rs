@@ -102,7 +102,9 @@ impl Membership {
     pub fn join(state: &State, name: &str, record: &Record) -> Result<(Self, Handle)> {
         let (Network { subnet, .. }, folder) = Network::borrow(state, name)?;
         let own = [record.name(), record.id.as_str(), record.hostname()];
-        let names = own.into_iter().chain(record.spec.network.aliases.iter().map(|alias| &**alias));
+        let seat = record.spec.network.seats.get(name).cloned().unwrap_or_default();
+        let aliases = record.spec.network.aliases.iter().chain(&seat.aliases);
+        let names = own.into_iter().chain(aliases.map(|alias| &**alias));
         let names =
             Vec::from_iter(names.map(|name| name.trim_end_matches('.').to_ascii_lowercase()));
         // By its id, so that VMs seldom want the address of one that is asleep.
@@ -110,9 +112,19 @@ impl Membership {
         let earlier =
             record.reach.networks.iter().map(|(_, own)| own).find(|own| own.trunc() == subnet);
         let wanted = earlier.map_or((subnet.addr().to_bits() + place).into(), Ipv4Net::addr);
-        let wanted = Ipv4Net::new(wanted, subnet.prefix_len())?;
+        let wanted = Ipv4Net::new(seat.address.unwrap_or(wanted), subnet.prefix_len())?;
+        ensure!(
+            wanted.trunc() == subnet,
+            "{} is not in {subnet}, the subnet of {name}",
+            wanted.addr()
+        );
         let (socket, address, frames) = enter(&folder, wanted, &names)
             .with_context(|| format!("cannot join the network {name}"))?;
+        ensure!(
+            seat.address.is_none() || address == wanted,
+            "{} is not free on the network {name}",
+            wanted.addr()
+        );
         Ok((Self { folder, names, address, socket }, frames))
     }
 

@@ -1,5 +1,6 @@
 //! What a VM's network is to be, and what it has come to.
 
+use std::collections::BTreeMap;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::path::PathBuf;
 
@@ -11,6 +12,8 @@ use firesteel_proto::net::{Addresses, GATEWAY, TapAddress};
 use ipnet::Ipv4Net;
 use serde::{Deserialize, Serialize};
 
+use crate::calls::Kin;
+use crate::snapshot::Source;
 use crate::spec::check_name;
 
 const MOST_NETWORKS: usize = 32;
@@ -26,6 +29,9 @@ pub struct NetSpec {
     /// Private networks, and more names for the VM on them.
     pub networks: Vec<String>,
     pub aliases: Vec<String>,
+    /// What holds for one of those networks alone.
+    #[serde(default)]
+    pub seats: BTreeMap<String, Seat>,
     /// Lines for /etc/hosts.
     pub hosts: Vec<(String, IpAddr)>,
     /// Name servers in place of the host's.
@@ -33,6 +39,13 @@ pub struct NetSpec {
     pub search: Vec<String>,
     /// The absolute path of a socket that leads to the workload's vsock ports.
     pub vsock: Option<PathBuf>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Seat {
+    pub aliases: Vec<String>,
+    /// The VM does not start without it.
+    pub address: Option<Ipv4Addr>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -124,8 +137,13 @@ impl PolicyChanges {
 impl NetSpec {
     pub fn check(&self) -> Result<()> {
         self.policy.check()?;
-        let names =
-            self.hosts.iter().map(|(name, _)| name).chain(&self.aliases).chain(&self.search);
+        let names = self
+            .hosts
+            .iter()
+            .map(|(name, _)| name)
+            .chain(&self.aliases)
+            .chain(&self.search)
+            .chain(self.seats.values().flat_map(|seat| &seat.aliases));
         ensure!(
             names.clone().count() <= MOST_NAMES,
             "a VM has at most {MOST_NAMES} hosts and aliases"
@@ -194,7 +212,24 @@ impl NetSpec {
             (_, Some(_)) => bail!("a copy can have `--tap` only if its original has"),
             (mode, None) => mode.clone(),
         };
-        Ok(Self { mode, ports, networks, aliases, vsock, ..self })
+        Ok(Self { mode, ports, networks, aliases, vsock, seats: BTreeMap::new(), ..self })
+    }
+
+    /// A copy that is made with its peers has the names and addresses of `original`, on the networks of `kin`.
+    pub(crate) fn among(&mut self, original: &Source, kin: &Kin) {
+        let (old, rename) =
+            (&original.spec.network, |name| kin.networks.get(name).unwrap_or(name).clone());
+        self.networks = old.networks.iter().map(rename).collect();
+        let seat = |name| {
+            let Seat { mut aliases, address } = old.seats.get(name).cloned().unwrap_or_default();
+            let had = original.standing.addresses.iter().find(|(own, _)| own == name);
+            aliases.extend(
+                Some(original.name.clone())
+                    .filter(|it| domain(it).is_ok() && !aliases.contains(it)),
+            );
+            (rename(name), Seat { aliases, address: had.map(|(_, own)| own.addr()).or(address) })
+        };
+        (self.seats, self.aliases) = (old.networks.iter().map(seat).collect(), old.aliases.clone());
     }
 
     /// Drops all that opens or names anything of a host, and keeps the rules that only close.

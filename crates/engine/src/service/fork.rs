@@ -15,7 +15,7 @@ use crate::spec::VmSpec;
 use crate::state::Area;
 use crate::vm::Vm;
 
-const CHOOSE: &str =
+pub(super) const CHOOSE: &str =
     "and two writers could corrupt it; choose with `--host-paths share`, `ro` or `copy`";
 /// Enough starts at once to keep a CPU busy while some wait for the disk.
 const STARTS_PER_CPU: usize = 2;
@@ -59,7 +59,7 @@ impl Service {
 
     /// Refuses to start `count` writers of `paths` unless they would have one. No other restore
     /// passes this while the result lives.
-    fn be_only_writer(&self, paths: &[PathBuf], count: usize) -> Result<Option<Folder>> {
+    pub(super) fn be_only_writer(&self, paths: &[PathBuf], count: usize) -> Result<Option<Folder>> {
         let Some(first) = paths.first() else { return Ok(None) };
         ensure!(count == 1, "each copy could write {}, {CHOOSE}", first.display());
         let turn = self.state.open_area(Area::Vms)?;

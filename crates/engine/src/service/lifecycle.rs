@@ -7,9 +7,10 @@ use anyhow::{Result, bail, ensure};
 use firesteel_proto::channel;
 use rustix::process::Signal;
 
-use super::streams::Changes;
 use super::{Service, not_running, order, running};
 use crate::calls::{Order, receive_answer};
+use crate::care::{Health, Restart};
+use crate::changes::Changes;
 use crate::folder::io_kind;
 use crate::guest::WRITING_GRACE;
 use crate::mounts::volume::Volume;
@@ -77,14 +78,27 @@ impl Service {
     pub(super) fn stop(&self, name: &str, grace: Duration, keep: bool) -> Result<()> {
         loop {
             let vm = self.awake(name)?;
-            if !vm.record.is_live()
-                || matches!(order(&vm, &Order::Stop { grace, keep })?, Some(Status::Stopped(_)))
-            {
+            let has_stopped = !vm.record.is_live()
+                || matches!(order(&vm, &Order::Stop { grace, keep })?, Some(Status::Stopped(_)));
+            if has_stopped && vm.record.spec.restart == Restart::No {
                 return Ok(());
             }
-            if vm.lock(&self.state)?.is_none() {
-                return Ok(());
+            let Some(mut vm) = vm.lock(&self.state)? else { return Ok(()) };
+            if !vm.record.has_processes() {
+                return vm.record.restarts.due.take().map_or(Ok(()), |_| vm.save());
             }
+        }
+    }
+
+    pub(super) fn await_health(&self, name: &str) -> Result<Record> {
+        let vm = self.awake(name)?;
+        let changes = Changes::watch(&vm.folder)?;
+        loop {
+            let now = Vm::open(&self.state, vm.record.name())?.ok_or_else(|| missing(name))?.record;
+            if now.health != Some(Health::Starting) || !now.is_live() {
+                return Ok(now);
+            }
+            changes.wait(Some(&self.client), None)?;
         }
     }
 
@@ -123,7 +137,7 @@ impl Service {
                 (Status::Stopped(ending), _) => return Ok(ending.clone()),
                 (Status::Running | Status::Paused, _) => {}
                 (_, None) => changes = Some(Changes::watch(&vm.folder)?),
-                (_, Some(changes)) => changes.wait(&self.client)?,
+                (_, Some(changes)) => changes.wait(Some(&self.client), None)?,
             }
         }
     }

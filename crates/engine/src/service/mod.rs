@@ -4,6 +4,7 @@ mod disks;
 mod double;
 mod export;
 mod fork;
+mod group;
 mod inspect;
 mod lifecycle;
 mod networks;
@@ -51,7 +52,16 @@ pub fn serve(client: UnixStream) -> Result<()> {
         Call::Update { vm, update } => answer(client, service.update(&vm, update)),
         Call::Attach(vm) => service.attach(&vm),
         Call::Agent { vm, visit } => service.reach_agent(&vm, visit.as_ref()),
-        Call::Logs { vm, follow } => service.logs(&vm, follow),
+        Call::Logs { vm, follow, since } => service.logs(&vm, follow, since),
+        Call::AwaitHealth(vm) => answer(client, service.await_health(&vm)),
+        Call::DescribeGroup(group) => answer(client, service.describe_group(&group)),
+        Call::CreateGroupSnapshot { vms, name } => {
+            answer(client, service.create_group_snapshot(&vms, &name))
+        }
+        Call::RemoveGroupSnapshot(name) => answer(client, service.remove_group_snapshot(&name)),
+        Call::ForkGroup { group, copies, tools } => {
+            answer(client, service.fork_group(&group, copies, &tools))
+        }
         Call::CreateSnapshot { vm, name } => answer(client, service.create_snapshot(&vm, &name)),
         Call::Snapshots => answer(client, service.snapshots()),
         Call::RemoveSnapshot(name) => answer(client, service.remove_snapshot(&name)),

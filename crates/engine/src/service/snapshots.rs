@@ -16,11 +16,8 @@ use crate::spec::{VmSpec, check_name};
 use crate::state::{Area, Draft, random_hex};
 use crate::vm::{Vm, missing};
 
-fn manifest(vm: &Vm, layers: Layers) -> Manifest {
-    Manifest::new(
-        Some(Source { name: vm.record.name().into(), spec: vm.record.spec.clone() }),
-        layers,
-    )
+pub(super) fn manifest(vm: &Vm, layers: Layers) -> Manifest {
+    Manifest::new(Some(Source::of(&vm.record)), layers)
 }
 
 impl Service {
@@ -128,6 +125,8 @@ impl Service {
         record.spec =
             VmSpec { name, hostname, labels, remove, jailer, network, mounts, ..saved.clone() };
         record.layers = layers;
+        (record.health, record.restarts) =
+            (target.source()?.standing.health.clone(), Default::default());
         vm.save()?;
         for (index, pile) in adoptions {
             held.0.get_mut(&index).map_or(Ok(()), |volume| volume.adopt(&vm.folder, pile))?;

@@ -1,19 +1,16 @@
 //! The calls whose socket goes on to carry a process's streams.
 
-use std::mem::MaybeUninit;
-use std::os::fd::OwnedFd;
-use std::os::unix::net::UnixStream;
+use std::time::SystemTime;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Result, bail, ensure};
 use firesteel_proto::agent::{self, Exit, Output};
 use firesteel_proto::channel::{self, Handle};
 use firesteel_proto::frame;
 use rustix::event::{PollFd, PollFlags, poll};
-use rustix::fs::inotify::{self, CreateFlags, WatchFlags};
 
 use super::{Service, not_running};
 use crate::calls::{Order, Tools, answer, failure};
-use crate::folder::Folder;
+use crate::changes::Changes;
 use crate::guest::Guest;
 use crate::ignition::{Ignition, Route};
 use crate::layers::{self, Layers};
@@ -24,30 +21,6 @@ use crate::record::{Record, Status};
 use crate::session::Stream;
 use crate::timings::Timings;
 use crate::vm::{Vm, missing};
-
-/// Tells when a VM's log or record has changed, its keeper has ended or its folder has gone.
-pub(super) struct Changes(OwnedFd);
-
-impl Changes {
-    pub fn watch(folder: &Folder) -> Result<Self> {
-        let flags = WatchFlags::MODIFY
-            | WatchFlags::CLOSE_WRITE
-            | WatchFlags::MOVED_TO
-            | WatchFlags::MOVE_SELF;
-        let events = inotify::init(CreateFlags::CLOEXEC).context("cannot watch the VM")?;
-        inotify::add_watch(&events, folder.short_path("."), flags)
-            .context("cannot watch the VM")?;
-        Ok(Self(events))
-    }
-
-    /// Fails if `client` hangs up first.
-    pub fn wait(&self, client: &UnixStream) -> Result<()> {
-        let mut fds = [PollFd::new(&self.0, PollFlags::IN), PollFd::new(client, PollFlags::RDHUP)];
-        rustix::io::retry_on_intr(|| poll(&mut fds, None))?;
-        ensure!(fds[1].revents().is_empty(), "the client has gone");
-        Ok(rustix::io::read(&self.0, &mut [MaybeUninit::uninit(); 4096]).map(drop)?)
-    }
-}
 
 impl Service {
     /// Answers with the record, and gives the client's socket to the keeper.
@@ -147,27 +120,30 @@ impl Service {
         Ok(())
     }
 
-    pub(super) fn logs(&self, name: &str, follow: bool) {
+    pub(super) fn logs(&self, name: &str, follow: bool, since: Option<SystemTime>) {
         let vm = match Vm::find(&self.state, name) {
             Ok(vm) => vm,
             Err(error) => return answer::<()>(&self.client, Err(error)),
         };
         answer(&self.client, Ok(()));
-        let last = match self.send_log(&vm, follow) {
+        let last = match self.send_log(&vm, follow, since) {
             Ok(()) => Output::Exited(Exit::default()),
             Err(error) => Output::Failed(failure(&error)),
         };
         let _ = frame::send(&self.client, &last);
     }
 
-    fn send_log(&self, vm: &Vm, follow: bool) -> Result<()> {
+    fn send_log(&self, vm: &Vm, follow: bool, since: Option<SystemTime>) -> Result<()> {
         let changes = follow.then(|| Changes::watch(&vm.folder)).transpose()?;
         let mut reader = log::Reader::new();
         loop {
             // Looked at first, so that what a VM wrote before it stopped is still sent.
             let now = Vm::open(&self.state, vm.record.name())?
                 .filter(|now| now.record.id == vm.record.id);
-            reader.catch_up(&vm.folder, |log::Entry { stream, bytes, .. }| {
+            reader.catch_up(&vm.folder, |log::Entry { stream, bytes, time }| {
+                if Some(time) < since {
+                    return Ok(());
+                }
                 let output = if stream == Stream::Stdout {
                     Output::Stdout(bytes)
                 } else {
@@ -175,9 +151,10 @@ impl Service {
                 };
                 Ok(frame::send(&self.client, &output)?)
             })?;
-            let goes_on = now.is_some_and(|now| now.record.has_processes());
-            match &changes {
-                Some(changes) if goes_on => changes.wait(&self.client)?,
+            match (&changes, now) {
+                (Some(changes), Some(now)) if now.record.goes_on() => {
+                    changes.wait(Some(&self.client), now.record.restarts.time_left())?
+                }
                 _ => return Ok(()),
             }
         }

@@ -111,7 +111,11 @@ impl Service {
         layers::remove_others(&pile.files, &draft).map(|()| (draft, pile))
     }
 
-    fn add_volume(&self, name: &str, make: impl FnOnce() -> Result<(Draft, Pile)>) -> Result<()> {
+    pub(super) fn add_volume(
+        &self,
+        name: &str,
+        make: impl FnOnce() -> Result<(Draft, Pile)>,
+    ) -> Result<()> {
         ensure!(!Volume::exists(&self.state, name)?, volume::taken(name));
         let (draft, mut pile) = make()?;
         pile.files.iter().try_for_each(|file| draft.sync_file(file))?;

@@ -148,7 +148,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
         match output {
             Output::Archive(path) => store.save_to(&names, &path)?,
             Output::Disk(path, size) => {
-                let command = crate::vm_flags::command(image.settings.clone(), None, &[]);
+                let command = firesteel_engine::Command::of_image(&image.settings, None, None);
                 firesteel_build::write_disk(
                     &store,
                     &crate::engine()?,

@@ -17,6 +17,6 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> Result<ExitCode> {
-    let session = crate::engine()?.logs(&args.vm, args.follow)?;
+    let session = crate::engine()?.logs(&args.vm, args.follow, None)?;
     Ok(outcome::exit_code(session.finish(stdio::print)))
 }

@@ -5,6 +5,7 @@ mod build;
 mod capture;
 mod commit;
 mod completions;
+mod compose;
 mod cp;
 mod create;
 mod df;
@@ -102,6 +103,7 @@ enum Command {
     Prune(prune::Args),
     Ps(ps::Args),
     Rm(rm::Args),
+    Compose(compose::Args),
     Build(build::Args),
     Images(images::Args),
     Load(load::Args),
@@ -133,6 +135,7 @@ impl Cli {
             Command::Run(args) => run::run(args),
             Command::Repo(args) => repo::run(args),
             Command::Build(args) => build::run(args),
+            Command::Compose(args) => compose::run(args),
             Command::Push(args) => push::run(args),
             Command::Create(args) => create::run(args),
             Command::Start(args) => start::run(args),

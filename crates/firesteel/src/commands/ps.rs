@@ -30,9 +30,7 @@ pub struct Args {
 
 pub fn run(args: Args) -> Result<ExitCode> {
     let mut vms = crate::engine()?.list()?;
-    vms.retain(|vm| {
-        (args.all || vm.is_live() || vm.status == Status::Asleep) && args.filters.accept(vm)
-    });
+    vms.retain(|vm| (args.all || vm.goes_on()) && args.filters.accept(vm));
     if args.json {
         listing::print_json(vms.iter().map(listing::vm))
     } else if args.quiet {
@@ -45,16 +43,22 @@ pub fn run(args: Args) -> Result<ExitCode> {
     }
 }
 
-fn row(vm: &Record) -> [String; 7] {
+pub fn row(vm: &Record) -> [String; 7] {
     let mut command: Vec<char> = vm.spec.command.argv.join(" ").escape_debug().collect();
     if command.len() > COMMAND_WIDTH {
         command.splice(COMMAND_WIDTH - 1.., ['…']);
     }
     let status = match &vm.status {
         Status::Created => "Created".into(),
+        Status::Running if let Some(health) = &vm.health => {
+            format!("Up {} ({})", age(vm.since), health.name())
+        }
         Status::Running => format!("Up {}", age(vm.since)),
         Status::Paused => format!("Paused {}", age(vm.since)),
         Status::Asleep => format!("Asleep {}", age(vm.since)),
+        Status::Stopped(ending) if vm.goes_on() => {
+            format!("Restarting ({}) {} ago", ending.code, age(vm.since))
+        }
         Status::Stopped(ending) => format!("Exited ({}) {} ago", ending.code, age(vm.since)),
     };
     let (image, created) = (vm.spec.image.name.clone(), format!("{} ago", age(vm.created)));

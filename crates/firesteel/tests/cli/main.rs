@@ -1,9 +1,11 @@
 //! Tests of the `firesteel` binary. They are modules of one program because linking is slow.
 
 mod build;
+mod care;
 mod code_disks;
 mod commit;
 mod completions;
+mod compose;
 mod cp;
 mod crashes;
 mod database;

@@ -173,3 +173,10 @@ fn a_share_that_cannot_work_is_refused() {
     let tmpfs = "once --name ${N}a --mount type=tmpfs,target=/a,tmpfs-mode=700 'stat -c %a /a'";
     assert_eq!(place.ok(tmpfs), "700\n");
 }
+
+#[test]
+fn a_file_that_the_host_never_stops_writing_can_be_opened() {
+    let script = r#"touch busy; while :; do echo >>busy; done & trap "kill $!" EXIT
+        once -v .:/w 'for i in $(seq 50); do : </w/busy; done; echo opened'"#;
+    assert_eq!(Workplace::new().ok(script), "opened\n");
+}

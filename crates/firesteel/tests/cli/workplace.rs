@@ -25,11 +25,13 @@ impl<'a> Workplace<'a> {
     }
 
     /// Bash, with `fs` for firesteel without its stdout, `once FLAGS SCRIPT` for a passing VM,
-    /// `idle NAME FLAGS` for one that stays, `within NAME SCRIPT`, and `not`, as `set -e` ignores `!`.
+    /// `idle NAME FLAGS` for one that stays, `within NAME SCRIPT`, `eventually COMMAND`, and `not COMMAND`,
+    /// as `set -e` ignores `!`.
     #[track_caller]
     pub fn run(&self, script: &str) -> Output {
         let words = r#"fs() { firesteel "$@" >/dev/null; }
             not() { if "$@"; then false; fi; }
+            eventually() { for _ in {1..1800}; do "$@" && return; sleep 0.1; done; false; }
             once() { firesteel run --rm "${@:1:$#-1}" busybox sh -ec "${@: -1}"; }
             idle() { fs run -d --name "$N$1" "${@:2}" busybox sleep 3600; }
             within() { firesteel exec "$N$1" sh -ec "$2"; }"#;

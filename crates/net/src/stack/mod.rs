@@ -89,6 +89,8 @@ pub struct Stack {
     gateway_readable: bool,
     connections: Connections,
     switches: Vec<(Ipv4Net, Link)>,
+    /// A restored guest runs before its cables are plugged, of which the gateway's is the last.
+    awaits_cables: bool,
 }
 
 /// What a stack that takes over from another needs. No socket survives, so it is very little.
@@ -107,12 +109,13 @@ impl Stack {
             gateway_readable: false,
             connections: Connections::default(),
             switches: Vec::new(),
+            awaits_cables: false,
         }
     }
 
     pub fn plug_gateway(&mut self, socket: OwnedFd) -> io::Result<()> {
         (self.outlets.watch)(socket.as_fd(), GATEWAY)?;
-        self.outlets.gateway = Some(Duplex::new(socket.into()));
+        (self.outlets.gateway, self.awaits_cables) = (Some(Duplex::new(socket.into())), false);
         Ok(())
     }
 
@@ -140,6 +143,9 @@ impl Stack {
 
     /// Takes a frame from the guest. False means that it must come again in the next turn.
     pub fn take(&mut self, frame: &[IoSlice<'_>]) -> bool {
+        if self.awaits_cables {
+            return false;
+        }
         let head = Head::copy(frame);
         let Some(packet) = head.packet().filter(|packet| !packet.to.is_multicast()) else {
             return true;
@@ -254,7 +260,7 @@ impl Stack {
     }
 
     pub fn restore(&mut self, saved: Saved) {
-        self.connections.last_port = saved.last_port;
+        (self.connections.last_port, self.awaits_cables) = (saved.last_port, true);
         let resets = saved.resets.into_iter().filter(|frame| frame::is_reset(frame));
         resets.for_each(|frame| self.outlets.force(frame));
     }
