@@ -122,7 +122,8 @@ fn each_rule_of_merging_and_interpolation_is_docker_composes() {
         fs::write(folder.join("again.yaml"), as_yaml(&ours)).unwrap();
         all.extend(differences(
             &format!("{name}, read again"),
-            &config(&folder, &["-f", "again.yaml", "--profile", "*", "--env-file", "/dev/null"]).unwrap_or_default(),
+            &config(&folder, &["-f", "again.yaml", "--profile", "*", "--env-file", "/dev/null"])
+                .unwrap_or_default(),
             &ours,
         ));
     }

@@ -28,6 +28,7 @@ const RETRY: Timespec = Timespec { tv_sec: 0, tv_nsec: 5_000_000 };
 pub fn serve(listener: &TcpListener, folder: &Path, keys: [&str; 2]) -> io::Result<()> {
     // Each guest has applied its own.
     rustix::process::umask(Mode::empty());
+    std::env::set_current_dir("/proc/self/fd")?;
     let serve_one = |mut caller: TcpStream| -> io::Result<()> {
         caller.set_nodelay(true)?;
         caller.set_read_timeout(Some(PATIENCE))?;

@@ -8,7 +8,7 @@ use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use rustix::fs::{AtFlags, CWD, FileType, Mode, OFlags, Stat, chmodat, fstat, openat};
 use rustix::io::{Errno, Result};
 
-/// In its jail, the server is in that folder and has no other way to it.
+/// The server is in that folder, and in its jail has no other way to it.
 const DESCRIPTORS: &str = if cfg!(any(test, fuzzing)) { "/proc/self/fd/" } else { "" };
 
 pub fn path_of(file: &impl AsFd) -> String {

@@ -22,6 +22,10 @@ pub enum Rival {
     Rootless,
     /// firesteel itself, restoring a snapshot as it is.
     Restore,
+    /// firesteel itself, with a `run` for each service.
+    Runs,
+    /// firesteel itself, with `compose up` of a new stack.
+    Up,
 }
 
 #[derive(Clone, Copy)]
@@ -104,6 +108,7 @@ pub fn all() -> Vec<Row> {
     rows.extend(super::disks::rows());
     rows.extend(super::storage::rows());
     rows.extend(super::building::rows());
+    rows.extend(super::stacks::rows());
     rows.push(Row {
         measure: "load",
         subject: images::TOOLCHAIN,

@@ -37,7 +37,7 @@ const WRITERS: &str = r#"services:
             scale: 2
             volumes: ['both:/v']
             depends_on: {job: {condition: service_completed_successfully}}
-            command: sh -ec 'exec 3>>/v/$$HOSTNAME; until [ -e /v/enough ]; do echo $$((i += 1)) | tee -a /v/both >&3; done; touch /v/done-$$HOSTNAME; exec sleep 3600'
+            command: sh -ec 'exec 3>>/v/$$HOSTNAME; until [ -e /v/enough ]; do i=$$((i + 1)); echo $$i | tee -a /v/both >&3; done; touch /v/done-$$HOSTNAME; exec sleep 3600'
         volumes: {both: null}"#;
 
 #[test]
