@@ -16,6 +16,8 @@ use crate::stdio::Stdio;
 
 /// Of a step's output, where that is shown only if it fails.
 const KEPT_LINES: usize = 200;
+/// To hide a shorter one would only garble the output.
+const SHORTEST_SECRET: usize = 4;
 const LONGEST_LINE: usize = 16 << 10;
 
 #[derive(Clone, Copy, Default, PartialEq, clap::ValueEnum)]
@@ -38,6 +40,8 @@ pub struct Manner {
 pub struct Display {
     manner: Manner,
     screen: Option<MultiProgress>,
+    /// The lines of the secrets, in case a step prints them.
+    secrets: Vec<String>,
     steps: Mutex<BTreeMap<usize, Step>>,
 }
 
@@ -57,7 +61,13 @@ pub fn build(
     options: &Options,
     manner: Manner,
 ) -> Result<Image> {
-    firesteel_build::build((store, &crate::engine), context, recipe, options, &Display::new(manner))
+    firesteel_build::build(
+        (store, &crate::engine),
+        context,
+        recipe,
+        options,
+        &Display::new(manner, options),
+    )
 }
 
 /// A stranger's output must not steer the terminal.
@@ -66,12 +76,16 @@ fn harmless(text: &str) -> String {
 }
 
 impl Display {
-    pub fn new(mut manner: Manner) -> Self {
+    pub fn new(mut manner: Manner, options: &Options) -> Self {
         if manner.style == Style::Auto && !io::stderr().is_terminal() {
             manner.style = Style::Plain;
         }
+        let secrets = options.secrets.values().map(|secret| String::from_utf8_lossy(secret));
+        let lines =
+            secrets.flat_map(|text| Vec::from_iter(text.lines().map(|line| harmless(line.trim()))));
         Self {
             manner,
+            secrets: lines.filter(|line| line.len() >= SHORTEST_SECRET).collect(),
             screen: (manner.style == Style::Auto).then(MultiProgress::new),
             steps: Mutex::default(),
         }
@@ -88,6 +102,7 @@ impl Display {
         let text = String::from_utf8_lossy(&step.partial);
         // A progress bar redraws itself after a carriage return.
         let text = harmless(text.trim_end().rsplit('\r').next().unwrap_or_default());
+        let text = self.secrets.iter().fold(text, |text, secret| text.replace(secret, "****"));
         step.partial.clear();
         step.bar.iter().for_each(|bar| bar.set_message(text.clone()));
         let line = format!("#{number} {:.3} {text}", step.began.elapsed().as_secs_f64());

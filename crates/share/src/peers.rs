@@ -29,36 +29,37 @@ pub fn serve(listener: &TcpListener, folder: &Path, keys: [&str; 2]) -> io::Resu
     // Each guest has applied its own.
     rustix::process::umask(Mode::empty());
     std::env::set_current_dir("/proc/self/fd")?;
-    let serve_one = |mut caller: TcpStream| -> io::Result<()> {
-        caller.set_nodelay(true)?;
-        caller.set_read_timeout(Some(PATIENCE))?;
-        let key: String = frame::receive((&caller).take(1024))?;
-        let differs = |own: &str| {
-            own.bytes()
-                .zip(key.bytes())
-                .fold(own.len() ^ key.len(), |sum, (a, b)| sum | usize::from(a ^ b))
-        };
-        let rights = keys
-            .into_iter()
-            .position(|own| differs(own) == 0)
-            .ok_or(ErrorKind::PermissionDenied)?;
-        let mut server =
-            Server::new([(File::open(folder)?.into(), rights == 1)].into_iter(), 0, false)?;
-        server.has_peers = true;
-        caller.write_all(&[0])?;
-        caller.set_read_timeout(None)?;
-        // A guest that is killed says no goodbye, and its locks must go.
-        rustix::net::sockopt::set_socket_keepalive(&caller, true)?;
-        rustix::net::sockopt::set_tcp_keepidle(&caller, PATIENCE)?;
-        rustix::net::sockopt::set_tcp_keepintvl(&caller, PATIENCE)?;
-        server.run(&OwnedFd::from(caller).into())
-    };
     thread::scope(|scope| {
         listener.incoming().flatten().for_each(|caller| {
-            drop(thread::Builder::new().spawn_scoped(scope, || serve_one(caller)))
+            drop(
+                thread::Builder::new().spawn_scoped(scope, move || serve_one(caller, folder, keys)),
+            )
         });
     });
     Ok(())
+}
+
+fn serve_one(mut caller: TcpStream, folder: &Path, keys: [&str; 2]) -> io::Result<()> {
+    caller.set_nodelay(true)?;
+    caller.set_read_timeout(Some(PATIENCE))?;
+    let key: String = frame::receive((&caller).take(1024))?;
+    let differs = |own: &str| {
+        own.bytes()
+            .zip(key.bytes())
+            .fold(own.len() ^ key.len(), |sum, (a, b)| sum | usize::from(a ^ b))
+    };
+    let rights =
+        keys.into_iter().position(|own| differs(own) == 0).ok_or(ErrorKind::PermissionDenied)?;
+    let mut server =
+        Server::new([(File::open(folder)?.into(), rights == 1)].into_iter(), 0, false)?;
+    server.has_peers = true;
+    caller.write_all(&[0])?;
+    caller.set_read_timeout(None)?;
+    // A guest that is killed says no goodbye, and its locks must go.
+    rustix::net::sockopt::set_socket_keepalive(&caller, true)?;
+    rustix::net::sockopt::set_tcp_keepidle(&caller, PATIENCE)?;
+    rustix::net::sockopt::set_tcp_keepintvl(&caller, PATIENCE)?;
+    server.run(&OwnedFd::from(caller).into())
 }
 
 /// A server that has only just been started may not be listening yet.
@@ -127,6 +128,28 @@ pub fn relay(mut device: &File, socket: OwnedFd) -> io::Result<()> {
                 }
             }
             _ => reply(device, header.unique, link.call(header, body)),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_caller_with_one_of_the_keys_is_served() {
+        let (listener, folder) =
+            (TcpListener::bind("127.0.0.1:0").unwrap(), tempfile::tempdir().unwrap());
+        let std::net::SocketAddr::V4(address) = listener.local_addr().unwrap() else { panic!() };
+        for (key, is_served) in
+            [("read", true), ("write", true), ("", false), ("rea", false), ("reads", false)]
+        {
+            thread::scope(|scope| {
+                scope.spawn(|| {
+                    serve_one(listener.accept().unwrap().0, folder.path(), ["read", "write"])
+                });
+                assert_eq!(connect(address, key).is_ok(), is_served, "{key}");
+            });
         }
     }
 }

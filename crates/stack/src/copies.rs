@@ -48,13 +48,9 @@ fn options(
         (role.networks, role.volumes) =
             (kin.networks.values().cloned().collect(), kin.volumes.values().cloned().collect());
     }
-    let name = if is_same { source.name.clone() } else { role.vm_name() };
-    let mut options = CopyOptions {
-        name: Some(name),
-        labels: role.labels()?,
-        kin: Some(kin),
-        ..CopyOptions::default()
-    };
+    let name = Some(if is_same { source.name.clone() } else { role.vm_name() });
+    let mut options =
+        CopyOptions { labels: role.labels(&name)?, name, kin: Some(kin), ..CopyOptions::default() };
     options.mounts.host_paths = host_paths;
     let had = earlier
         .iter()
@@ -115,7 +111,8 @@ impl Stack<'_> {
         projects.iter().try_for_each(|name| firesteel_compose::check_project_name(name))?;
         let (sources, all) =
             (self.engine.describe_group(&group)?, crate::members(self.engine.list()?));
-        if let Some(Member { role, .. }) = all.iter().find(|it| projects.contains(&it.role.project))
+        if let Some(Member { role, .. }) =
+            all.iter().find(|it| projects.contains(&it.role.project) && it.role.number > 0)
         {
             bail!(
                 "there is a stack {0} already; `compose -p {0} down -v` removes it",
@@ -129,7 +126,8 @@ impl Stack<'_> {
 
     /// Puts the stack and its volumes back to a snapshot. Gives the name of a new one, of what that replaced.
     pub fn rollback(&self, snapshot: &str) -> Result<String> {
-        let (group, members) = (Group::Snapshot(snapshot.into()), self.members(&[])?);
+        let (group, mut members) = (Group::Snapshot(snapshot.into()), self.members(&[])?);
+        members.retain(|it| it.role.number > 0);
         let (sources, mut replaced) = (self.engine.describe_group(&group)?, BTreeSet::new());
         for source in &sources {
             let old = role_of(source)?.project;
@@ -156,8 +154,7 @@ impl Stack<'_> {
         let mut volumes = self.engine.volumes()?;
         volumes.retain(|it| replaced.contains(&it.name));
         for volume in &volumes {
-            let is_own =
-                |name: &String| members.iter().any(|it| it.vm.name() == name && it.role.number > 0);
+            let is_own = |name: &String| members.iter().any(|it| it.vm.name() == name);
             ensure!(
                 !volume.vms.is_empty() && volume.vms.iter().all(is_own),
                 "the volume {} would be replaced, and is not this stack's alone",

@@ -20,6 +20,8 @@ pub const VOLUME_SERVICE: &str = "volume:";
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Role {
+    /// A fork of one VM has its labels too, and by this is no member.
+    pub(crate) name: String,
     pub project: String,
     pub service: String,
     /// From 1. A VM of `compose run` has 0.
@@ -43,14 +45,17 @@ pub struct Member {
 
 impl Role {
     pub(crate) fn of(spec: &VmSpec) -> Option<Self> {
-        serde_json::from_str(spec.labels.get(ROLE)?).ok()
+        serde_json::from_str(spec.labels.get(ROLE)?)
+            .ok()
+            .filter(|role: &Self| spec.name.as_ref() == Some(&role.name))
     }
 
-    pub(crate) fn labels(&self) -> Result<BTreeMap<String, String>> {
+    pub(crate) fn labels(&self, vm: &Option<String>) -> Result<BTreeMap<String, String>> {
+        let role = Self { name: vm.clone().unwrap_or_default(), ..self.clone() };
         let labels = [
             (PROJECT, self.project.clone()),
             (SERVICE, self.service.clone()),
-            (ROLE, serde_json::to_string(self)?),
+            (ROLE, serde_json::to_string(&role)?),
         ];
         Ok(labels.map(|(key, value)| (key.into(), value)).into())
     }

@@ -94,7 +94,7 @@ impl Stack<'_> {
             }
             redirect(&mut own.spec, &name, &holder.vm.spec, &command)?;
         }
-        own.spec.labels.extend(own.role.labels()?);
+        own.spec.labels.extend(own.role.labels(&own.spec.name)?);
         Ok(OneOff { spec: own.spec, lenders })
     }
 }

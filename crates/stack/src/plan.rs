@@ -120,7 +120,7 @@ impl Wanted {
         let (mut spec, role) = (self.spec.clone(), Role { files: Vec::new(), ..self.role.clone() });
         spec.network.search = own_search.unwrap_or_default();
         self.role.digest = Digest::of(&serde_json::to_vec(&(spec, role))?).short();
-        self.spec.labels.extend(self.role.labels()?);
+        self.spec.labels.extend(self.role.labels(&self.spec.name)?);
         self.spec.check().map(|()| self)
     }
 }

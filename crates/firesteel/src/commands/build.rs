@@ -131,7 +131,8 @@ pub fn run(args: Args) -> Result<ExitCode> {
     let manner =
         Manner { style: if args.quiet { Style::Quiet } else { args.progress }, debug: args.debug };
     if args.check {
-        let plan = firesteel_build::check(&store, &recipe, &options, &Display::new(manner))?;
+        let plan =
+            firesteel_build::check(&store, &recipe, &options, &Display::new(manner, &options))?;
         return listing::print_lines(plan.stages.iter().flat_map(|stage| {
             let base = match &stage.base {
                 Source::Stage(index) => &plan.stages[*index].name,

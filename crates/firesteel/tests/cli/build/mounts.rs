@@ -32,7 +32,7 @@ fn a_secret_is_readable_in_its_step_and_stored_nowhere() {
     let firesteel = Firesteel::private(User::Ordinary);
     let file = "FROM busybox
         RUN --mount=type=secret,id=file --mount=type=secret,id=word,env=WORD --mount=type=secret,id=absent \\
-            { cat /run/secrets/file; echo $WORD; } | sha256sum >/sum; stat -c %a /run/secrets/* >/modes
+            { cat /run/secrets/file; echo $WORD; } | tee /dev/stderr | sha256sum >/sum; stat -c %a /run/secrets/* >/modes
         RUN [ ! -e /run ] && [ -z \"$WORD\" ]";
     let script = r#"word=$(head -c 15 /dev/urandom | base32); echo "file$word" >key
         W=$word build --secret id=file,src=key --secret id=word,env=W

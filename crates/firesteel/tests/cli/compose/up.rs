@@ -33,7 +33,7 @@ fn a_second_up_makes_anew_only_what_has_changed() {
           b: *idle
           c: {<<: *idle, depends_on: {a: {condition: service_started, restart: true}}}"#;
     let script = r#"V=1 up; inside a 'echo kept >/anonymous/file; echo lost >/file'; ids >first
-        V=1 up; ids | cmp - first; grep -c running log
+        fs fork --name ${N}alone ${N}s-b-1; V=1 up; ids | cmp - first; grep -c running log
         V=2 up; sort log | cut -d- -f4- | xargs; inside a 'echo $V; cat /anonymous/file; [ ! -e /file ]'
         V=2 up --scale b=3; c ps -q b | wc -l; inside c 'nslookup -type=a b' | grep -c ^Name:
         V=2 up; c ps -q b | wc -l; sed -i '/^  b:/d' compose.yaml; V=2 up; grep -c remove-orphans log
