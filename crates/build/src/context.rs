@@ -31,6 +31,7 @@ enum Place {
 pub struct Recipe {
     /// For messages.
     pub name: String,
+    pub text: Vec<u8>,
     pub(crate) file: Dockerfile,
     /// Where it is, if it is a file of the user's.
     pub(crate) path: Option<PathBuf>,
@@ -40,6 +41,7 @@ impl Recipe {
     fn new(name: &str, text: &[u8], path: Option<PathBuf>) -> Result<Self> {
         Ok(Self {
             name: name.into(),
+            text: text.into(),
             file: Dockerfile::parse(text).context(name.to_owned())?,
             path,
         })
@@ -83,6 +85,21 @@ impl Context {
     pub fn of_repository(url: &str, options: &Options) -> Result<Self> {
         let (files, folder) = git::check_out(&Remote::parse(url)?, true, None, false, options)?;
         Ok(Self { place: Place::Fetched(files, Some(folder)), text: None })
+    }
+
+    /// It is fetched with none of the user's credentials, and as the policy allows.
+    pub fn of_strangers_repository(url: &str, options: &Options) -> Result<Self> {
+        let (files, folder) = git::check_out(&Remote::parse(url)?, false, None, false, options)?;
+        Ok(Self { place: Place::Fetched(files, Some(folder)), text: None })
+    }
+
+    /// Writes what a build would see of it, as a tar.
+    pub fn write_tar(self, recipe: &Recipe, output: &mut dyn std::io::Write) -> Result<()> {
+        crate::copy::write_tar(
+            &crate::copy::Pick::whole(self.into_tree(Some(recipe))?, ""),
+            "",
+            output,
+        )
     }
 
     /// A tar, or else a Dockerfile with no other files.

@@ -26,6 +26,7 @@ use firesteel_proto::ByteSize;
 
 pub use crate::context::{Context, Recipe};
 pub use crate::disk::write_disk;
+pub use crate::proxy::with_proxy;
 pub use crate::stages::{build, check};
 
 pub struct Options {

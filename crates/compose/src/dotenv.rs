@@ -18,6 +18,7 @@ pub struct Dotenv<'a> {
 
 impl Dotenv<'_> {
     pub fn read(&self, path: &Path, variables: &mut Variables) -> Result<()> {
+        self.interpolator.check_readable(path)?;
         self.parse(&read_text(path)?, variables).with_context(|| path.display().to_string())
     }
 

@@ -17,6 +17,19 @@ pub struct Interpolator {
     /// Those that have been taken for empty.
     pub unset: RefCell<BTreeSet<String>>,
     spent: Cell<u64>,
+    /// A stranger's project, which is this text and may read no file.
+    pub only_text: Option<String>,
+}
+
+impl Interpolator {
+    pub fn check_readable(&self, path: &std::path::Path) -> Result<()> {
+        anyhow::ensure!(
+            self.only_text.is_none(),
+            "the project must be one text, and names the file {}",
+            path.display()
+        );
+        Ok(())
+    }
 }
 
 /// A variable's name, and what follows it.

@@ -105,8 +105,11 @@ impl Loader<'_> {
             self.files_read <= MOST_FILES,
             "it takes in more than the limit of {MOST_FILES} files"
         );
-        let nodes =
-            yaml::parse(&yaml::read_text(file)?).with_context(|| file.display().to_string())?;
+        let text = match &self.interpolator.only_text {
+            Some(text) if self.files_read == 1 => text.clone(),
+            _ => self.interpolator.check_readable(file).and_then(|()| yaml::read_text(file))?,
+        };
+        let nodes = yaml::parse(&text).with_context(|| file.display().to_string())?;
         let mut reader = Reader {
             file,
             folder,
@@ -373,6 +376,7 @@ fn add_env_files(
     for file in items(files) {
         let path = Path::new(file["path"].as_str().context("it has no path")?);
         ensure!(file["format"].is_null() || file["format"] == "raw", "the one format is `raw`");
+        interpolator.check_readable(path)?;
         if file["required"] != false || path.exists() {
             Dotenv { interpolator, outer, is_raw: file["format"] == "raw" }
                 .read(path, &mut found)?;

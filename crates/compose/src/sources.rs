@@ -55,7 +55,8 @@ pub fn with_env_files(
     interpolator: &Interpolator,
 ) -> Result<Variables> {
     let (mut all, usual) = (Variables::new(), folder.join(".env"));
-    for file in files.iter().chain(Some(&usual).filter(|it| files.is_empty() && it.is_file())) {
+    let has_usual = files.is_empty() && interpolator.only_text.is_none() && usual.is_file();
+    for file in files.iter().chain(has_usual.then_some(&usual)) {
         Dotenv { interpolator, outer, is_raw: false }.read(file, &mut all)?;
     }
     all.extend(outer.clone());
@@ -71,6 +72,23 @@ fn discover(here: &Path) -> Vec<PathBuf> {
         Some([Some(first(folder, USUAL_NAMES.map(String::from))?), first(folder, overrides)])
     });
     found.into_iter().flatten().flatten().collect()
+}
+
+impl Sources {
+    /// A stranger's project. Loading it reads no file.
+    pub fn of_text(
+        name: &str,
+        text: &str,
+        mut variables: Variables,
+        profiles: Vec<String>,
+    ) -> Result<Self> {
+        check_project_name(name)?;
+        variables.insert("COMPOSE_PROJECT_NAME".into(), name.into());
+        let mut interpolator = Interpolator::default();
+        interpolator.only_text = Some(text.trim_start_matches('\u{feff}').into());
+        let (files, folder) = (vec![USUAL_NAMES[0].into()], "/nonexistent".into());
+        Ok(Self { name: name.into(), files, folder, variables, profiles, interpolator })
+    }
 }
 
 impl Choice {

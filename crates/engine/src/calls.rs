@@ -171,6 +171,7 @@ pub struct Started {
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Call {
     List,
+    Record(String),
     Inspect(String),
     /// Answered with a [`Description`].
     Describe(Original),
@@ -268,6 +269,14 @@ pub enum Call {
     StoreDisk(Digest),
     /// Answered with the VM's record. Its frames then come as a process's output would.
     Capture(String),
+    /// Answered with the VM's record. The socket is then silent for as long as the VM has its keeper.
+    Watch(String),
+    /// One without a value is removed. Answered with the names of all that it then has.
+    ChangeSecrets {
+        vm: String,
+        changes: BTreeMap<String, Option<String>>,
+    },
+    Headroom,
     CreateVolume {
         name: String,
         size: ByteSize,
@@ -323,6 +332,8 @@ pub enum Order {
     /// Joins the socket to the agent. It has no answer.
     Agent(Handle),
     Update(Update),
+    /// Counts the socket among those of [`Self::Wait`]. It has no answer.
+    Watch(Handle),
     /// Has the guest's figures for its memory written to the socket. It has no answer.
     GuestMemory(Handle),
     /// Has its refusals and then its traffic written to the socket. It has no answer.

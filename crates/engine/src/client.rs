@@ -4,54 +4,82 @@ mod commit;
 mod copy;
 mod disks;
 mod export;
+mod files;
 mod fork;
 mod group;
+mod guard;
+mod images;
 mod network;
+mod relay;
 mod stdout;
 mod volumes;
+mod watch;
 mod workshop;
 
 use std::os::unix::fs::MetadataExt;
 use std::os::unix::net::UnixStream;
+use std::path::Path;
+use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result};
 use firesteel_host::Host;
 use firesteel_host::kernel::{self, Kernel};
 use firesteel_image::Digest;
-use firesteel_proto::agent::{Process, Request, WindowSize};
+use firesteel_proto::agent::{self, Process, WindowSize};
 use firesteel_proto::frame;
 use serde::de::DeserializeOwned;
 
+use self::relay::Kind;
 use crate::calls::{
     Call, Description, KernelRef, Launch, Original, Place, Started, Subject, Tools, receive_answer,
 };
 use crate::care::Restart;
 use crate::record::{Ending, Record, VmId};
-use crate::service::{Details, DiskUsage, SnapshotDetails};
+use crate::service::{Details, DiskUsage, Headroom, SnapshotDetails};
 use crate::session::Session;
 use crate::spec::{Command, Update, VmSpec};
 use crate::timings::Timings;
 use crate::{roles, service};
 
 pub use self::copy::CopyFiles;
+pub use self::guard::{Guard, Need, Ticket};
+pub use self::relay::{Access, Request};
 pub use self::stdout::Stdout;
+pub use self::watch::Watch;
 pub use self::workshop::Workshop;
 
+#[derive(Clone)]
 pub struct Engine {
-    host: Host,
+    way: Way,
+    guard: Option<Arc<dyn Guard>>,
+}
+
+#[derive(Clone)]
+enum Way {
+    Here(Host),
+    /// Each call gives a socket to [`Engine::relay`] on another machine.
+    Afar(Arc<dyn Fn() -> Result<UnixStream> + Send + Sync>),
 }
 
 impl Engine {
     pub fn new(host: Host) -> Self {
-        Self { host }
+        Self { way: Way::Here(host), guard: None }
     }
 
-    fn place(&self) -> Result<Place> {
+    pub fn remote(connect: impl Fn() -> Result<UnixStream> + Send + Sync + 'static) -> Self {
+        Self { way: Way::Afar(Arc::new(connect)), guard: None }
+    }
+
+    /// The same, for a caller who may do only what `guard` allows.
+    pub fn guarded(&self, guard: Arc<dyn Guard>) -> Self {
+        Self { way: self.way.clone(), guard: Some(guard) }
+    }
+
+    fn place(host: &Host) -> Result<Place> {
         let binary =
             std::fs::metadata("/proc/self/exe").context("cannot find firesteel's own file")?;
-        let (host, build) =
-            (&self.host, format!("{}-{}-{}", binary.size(), binary.mtime(), binary.mtime_nsec()));
+        let build = format!("{}-{}-{}", binary.size(), binary.mtime(), binary.mtime_nsec());
         Ok(Place {
             state: host.state().into(),
             images: host.images().into(),
@@ -60,11 +88,45 @@ impl Engine {
         })
     }
 
+    /// Every request passes here. The ticket is to be kept until the answer has come.
+    fn send(&self, mut request: Request) -> Result<(UnixStream, Option<Ticket>)> {
+        let host = match &self.way {
+            Way::Here(host) => host,
+            Way::Afar(connect) => {
+                let socket = connect()?;
+                return Ok(frame::send(&socket, &request).map(|()| (socket, None))?);
+            }
+        };
+        let ticket = self.vet(&mut request)?;
+        let socket = match request.0 {
+            Kind::Launch { subject, tools, attach } => {
+                let socket = host.spawn(roles::KEEPER)?;
+                frame::send(&socket, &Launch { place: Self::place(host)?, tools, subject, attach })
+                    .map(|()| socket)?
+            }
+            Kind::Call(call) => {
+                let socket = host.call(roles::SERVICE, service::serve)?;
+                frame::send(&socket, &(Self::place(host)?, call)).map(|()| socket)?
+            }
+        };
+        Ok((socket, ticket))
+    }
+
     /// Returns the answer, and the socket for what follows it.
     fn open<T: DeserializeOwned>(&self, call: Call) -> Result<(T, UnixStream)> {
-        let socket = self.host.call(roles::SERVICE, service::serve)?;
-        frame::send(&socket, &(self.place()?, call))?;
+        let (socket, _ticket) = self.send(Request(Kind::Call(call)))?;
         Ok((receive_answer(&socket)?, socket))
+    }
+
+    /// Lets VMs have a file or a folder of this machine.
+    fn grant(&self, path: &Path, writable: bool) -> Result<()> {
+        match (&self.way, &self.guard) {
+            (Way::Afar(_), _) => Ok(()),
+            (Way::Here(host), guard) => {
+                guard.iter().try_for_each(|guard| guard.check_path(path, writable))?;
+                host.grant(path, writable)
+            }
+        }
     }
 
     fn call<T: DeserializeOwned>(&self, call: Call) -> Result<T> {
@@ -73,13 +135,20 @@ impl Engine {
 
     /// For a call whose answer is known where no VM has ever been. It starts no emulated host.
     fn call_if_used<T: DeserializeOwned + Default>(&self, call: Call) -> Result<T> {
-        if self.host.has_state() { self.call(call) } else { Ok(T::default()) }
+        match &self.way {
+            Way::Here(host) if !host.has_state() => Ok(T::default()),
+            _ => self.call(call),
+        }
     }
 
     fn tools(&self, spec: &VmSpec) -> Result<Tools> {
+        let Way::Here(host) = &self.way else { return Ok(Tools::none()) };
+        if let (Some(guard), Some(path)) = (&self.guard, &spec.kernel) {
+            guard.check_path(path, false)?;
+        }
         let Kernel { path, id } =
             spec.kernel.as_deref().map_or_else(kernel::ensure, Kernel::from_path)?;
-        Ok(Tools { kernel: Some(KernelRef { path: self.host.expose(&path, &id)?, id }) })
+        Ok(Tools { kernel: Some(KernelRef { path: host.expose(&path, &id)?, id }) })
     }
 
     /// What it takes to start something that exists. With its memory, it needs no kernel.
@@ -98,7 +167,7 @@ impl Engine {
     /// Checks a new VM's spec, and lets it have the host paths in that.
     fn admit(&self, spec: &VmSpec) -> Result<()> {
         spec.check()?;
-        spec.mounts.host_paths().try_for_each(|(path, writable)| self.host.grant(path, writable))
+        spec.mounts.host_paths().try_for_each(|(path, writable)| self.grant(path, writable))
     }
 
     fn launch(
@@ -107,8 +176,7 @@ impl Engine {
         tools: Tools,
         attach: Option<WindowSize>,
     ) -> Result<(Started, Session)> {
-        let socket = self.host.spawn(roles::KEEPER)?;
-        frame::send(&socket, &Launch { place: self.place()?, tools, subject, attach })?;
+        let (socket, _ticket) = self.send(Request(Kind::Launch { subject, tools, attach }))?;
         Ok((receive_answer(&socket)?, Session::new(socket)))
     }
 
@@ -243,8 +311,8 @@ impl Engine {
         let process = process(&record)?;
         let timeout = process.timeout;
         let request = match record.is_live() {
-            true => Request::Exec(process),
-            false => Request::Run { identity: record.identity()?, process, keep_disk: true },
+            true => agent::Request::Exec(process),
+            false => agent::Request::Run { identity: record.identity()?, process, keep_disk: true },
         };
         frame::send(&socket, &request).context("the VM has stopped")?;
         Ok(Session::new(socket).with_timeout(timeout))
@@ -267,6 +335,30 @@ impl Engine {
     /// Puts a VM back to a snapshot. Returns the name of a new snapshot of what that replaced.
     pub fn rollback(&self, vm: &str, snapshot: &str) -> Result<String> {
         self.call(Call::Rollback { vm: vm.into(), snapshot: snapshot.into() })
+    }
+
+    /// Sets secrets, or removes those without a value, for the processes that start from now on.
+    /// Gives the names of all.
+    pub fn change_secrets(
+        &self,
+        vm: &str,
+        changes: std::collections::BTreeMap<String, Option<String>>,
+    ) -> Result<Vec<String>> {
+        self.call(Call::ChangeSecrets { vm: vm.into(), changes })
+    }
+
+    /// A VM's record, without the figures that [`Self::inspect`] asks it for.
+    pub fn record(&self, vm: &str) -> Result<Record> {
+        self.call(Call::Record(vm.into()))
+    }
+
+    /// What a VM or a snapshot is made from.
+    pub fn spec_of(&self, original: Original) -> Result<VmSpec> {
+        Ok(self.call::<Description>(Call::Describe(original))?.spec)
+    }
+
+    pub fn headroom(&self) -> Result<Headroom> {
+        self.call(Call::Headroom)
     }
 
     pub fn disk_usage(&self) -> Result<DiskUsage> {

@@ -123,12 +123,13 @@ impl Folder {
     /// name of every file in the folder.
     pub fn write<T: Document>(&self, content: &T, durable: bool) -> Result<()> {
         let text = print(content)?;
-        let mut file = self.open_file("next", OFlags::WRONLY | OFlags::CREATE | OFlags::TRUNC)?;
+        let next = &format!("next-{}", T::FILE);
+        let mut file = self.open_file(next, OFlags::WRONLY | OFlags::CREATE | OFlags::TRUNC)?;
         self.explain("write", T::FILE, file.write_all(&text))?;
         if durable {
             self.explain("write", T::FILE, file.sync_data())?;
         }
-        self.rename("next", T::FILE)?;
+        self.rename(next, T::FILE)?;
         if durable { self.sync() } else { Ok(()) }
     }
 

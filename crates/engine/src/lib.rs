@@ -28,6 +28,7 @@ mod roles;
 #[cfg(test)]
 mod samples;
 mod seal;
+mod secrets;
 mod service;
 mod session;
 mod snapshot;
@@ -40,7 +41,10 @@ mod vmm;
 
 pub use calls::{CopyOptions, Group, Kin, Original, VolumeSource};
 pub use care::{Health, HealthChanges, HealthCheck, Restart, Restarts};
-pub use client::{CopyFiles, Engine, Stdout, Workshop};
+pub use client::{
+    Access, CopyFiles, Engine, Guard, Need, Request, Stdout, Ticket, Watch, Workshop,
+};
+pub use folder::{Document, if_found, parse as parse_document, print as print_document};
 pub use mounts::volume::DEFAULT_SIZE as DEFAULT_VOLUME_SIZE;
 pub use mounts::{
     CodeDisk, DiskChange, Drive, HostPaths, InlineFile, MountChanges, MountSpec, Share, VolumeMount,
@@ -51,8 +55,10 @@ pub use network::{
 pub use outside::serve as serve_outside;
 pub use record::{Ending, Record, Status, VmId};
 pub use roles::role;
-pub use service::{Details, DiskUsage, Room, SnapshotDetails, Usage, VolumeDetails};
+pub use secrets::Secrets;
+pub use service::{Details, DiskUsage, Headroom, Room, SnapshotDetails, Usage, VolumeDetails};
 pub use session::{Session, SessionInput, Stream};
 pub use snapshot::{Manifest, Source, Standing};
-pub use spec::{Command, ImageRef, Jailer, RateChanges, Rates, Update, VmSpec};
+pub use spec::{Command, ImageRef, Jailer, RateChanges, Rates, Update, VmSpec, check_name};
+pub use state::random_hex;
 pub use timings::Timings;

@@ -159,6 +159,11 @@ impl Record {
         self.spec.name.as_deref().unwrap_or(self.id.as_str())
     }
 
+    /// What finds this VM at once, and never another that has taken its name.
+    pub fn handle(&self) -> String {
+        format!("{}@{}", self.name(), self.id)
+    }
+
     pub fn hostname(&self) -> &str {
         self.spec.hostname.as_deref().unwrap_or(self.id.as_str())
     }

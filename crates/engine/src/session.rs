@@ -24,6 +24,17 @@ pub struct Session {
     deadline: Option<Instant>,
     /// Bytes that have come since the deadline.
     late: usize,
+    _end: End,
+}
+
+/// Once nobody reads the session, no room is made, and so no writer may wait for it.
+struct End(SessionInput);
+
+impl Drop for End {
+    fn drop(&mut self) {
+        *firesteel_proto::lock(&self.0.0.stdin_room) = usize::MAX;
+        self.0.0.room_made.notify_all();
+    }
 }
 
 /// The sending half of a session. Any thread may use it.
@@ -48,12 +59,8 @@ impl Session {
     pub(crate) fn new(socket: UnixStream) -> Self {
         let (turn, room_made) = Default::default();
         let shared = Shared { socket, turn, stdin_room: Mutex::new(STDIN_WINDOW), room_made };
-        Self {
-            inbox: Inbox::default(),
-            input: SessionInput(Arc::new(shared)),
-            deadline: None,
-            late: 0,
-        }
+        let input = SessionInput(Arc::new(shared));
+        Self { inbox: Inbox::default(), _end: End(input.clone()), input, deadline: None, late: 0 }
     }
 
     /// Gives up on a process whose timeout the guest fails to enforce.
@@ -74,6 +81,11 @@ impl Session {
                 return Ok(exit);
             }
         }
+    }
+
+    /// Returns once the program of an exec has been executed, or with the reason why it was not.
+    pub fn started(mut self) -> Result<Self> {
+        self.step(|_, _| Ok(())).map(|_| self)
     }
 
     /// Waits for the start of a process whose stdin is the connection, and gives that.
@@ -137,6 +149,11 @@ impl SessionInput {
     pub fn send(&self, input: Input<'_>) -> io::Result<()> {
         let _turn = self.0.turn.lock();
         frame::send(&self.0.socket, &input)
+    }
+
+    /// Ends [`Session::finish`] with an error. An exec carries on, with its stdin closed.
+    pub fn hang_up(&self) {
+        let _ = self.0.socket.shutdown(std::net::Shutdown::Both);
     }
 
     /// Leaves the process running with its stdin open, and ends [`Session::finish`] with code 0.

@@ -4,6 +4,7 @@ use std::time::SystemTime;
 
 use anyhow::{Context, Result, bail};
 use firesteel_net::port::Published;
+use firesteel_proto::agent::FailureKind::{Missing, Taken};
 use ipnet::Ipv4Net;
 use serde::{Deserialize, Serialize};
 
@@ -133,11 +134,11 @@ impl Snapshot {
 }
 
 fn taken(name: &str) -> anyhow::Error {
-    anyhow::anyhow!(
-        "a snapshot named {name} exists; remove it with `firesteel snapshot rm {name}`, or choose another name"
-    )
+    Taken.saying(format_args!("a snapshot named {name} exists; remove it with `firesteel snapshot rm {name}`, or choose another name")).into()
 }
 
 pub fn missing(name: &str) -> anyhow::Error {
-    anyhow::anyhow!("there is no snapshot {name}; `firesteel snapshot ls` lists them")
+    Missing
+        .saying(format_args!("there is no snapshot {name}; `firesteel snapshot ls` lists them"))
+        .into()
 }

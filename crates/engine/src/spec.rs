@@ -7,6 +7,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use firesteel_image::{Digest, Image, Settings};
 use firesteel_proto::ByteSize;
+use firesteel_proto::agent::FailureKind::Invalid;
 use firesteel_proto::agent::{Process, Stdin, WindowSize};
 use firesteel_proto::vmm::{MAX_VCPUS, Rate};
 use serde::{Deserialize, Serialize};
@@ -74,7 +75,7 @@ pub struct Rates {
 }
 
 /// A change to [`Rates`]. What it does not name stays, and zero lifts a limit.
-#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct RateChanges {
     pub disk_bytes: Option<ByteSize>,
     pub disk_requests: Option<u64>,
@@ -120,10 +121,21 @@ pub struct Update {
     pub rates: RateChanges,
     pub policy: PolicyChanges,
     pub disks: Vec<DiskChange>,
+    /// Laid over those that it has.
+    pub labels: BTreeMap<String, String>,
+    /// Likewise, for the processes that start from now on.
+    pub env: BTreeMap<String, String>,
 }
 
 impl Update {
-    pub(crate) fn applied_to(&self, spec: &VmSpec) -> Result<VmSpec> {
+    pub fn is_empty(&self) -> bool {
+        let Self { vcpus, memory, balloon, rates, policy, disks, labels, env } = self;
+        let keeps_size = vcpus.is_none() && memory.or(*balloon).is_none();
+        let keeps_network = *rates == RateChanges::default() && policy.is_empty();
+        keeps_size && keeps_network && disks.is_empty() && labels.is_empty() && env.is_empty()
+    }
+
+    pub fn applied_to(&self, spec: &VmSpec) -> Result<VmSpec> {
         let vcpus = self.vcpus.unwrap_or(spec.vcpus);
         let mut spec = VmSpec {
             vcpus,
@@ -133,6 +145,8 @@ impl Update {
             rates: self.rates.applied_to(spec.rates),
             ..spec.clone()
         };
+        spec.labels.extend(self.labels.clone());
+        spec.command.env.extend(self.env.clone());
         self.policy.apply(&mut spec.network.policy);
         self.disks.iter().try_for_each(|change| spec.mounts.apply(change))?;
         spec.check().map(|()| spec)
@@ -283,8 +297,10 @@ pub fn check_name(what: &str, name: &str) -> Result<()> {
         name.starts_with(|c: char| c.is_ascii_alphanumeric())
             && name.chars().all(allowed)
             && name.len() <= LONGEST_NAME,
-        "{name:?} is not a valid {what}; use up to {LONGEST_NAME} letters, digits, `_`, `.` and `-`, \
-         starting with a letter or a digit"
+        Invalid.saying(format_args!(
+            "{name:?} is not a valid {what}; use up to {LONGEST_NAME} letters, digits, `_`, `.` and `-`, \
+             starting with a letter or a digit"
+        ))
     );
     Ok(())
 }

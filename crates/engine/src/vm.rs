@@ -6,7 +6,8 @@
 use std::fs::File;
 use std::os::unix::net::{UnixListener, UnixStream};
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result, bail};
+use firesteel_proto::agent::FailureKind::{Missing, Taken};
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::fs::{FlockOperation, OFlags, fcntl_lock};
 use rustix::process::{Flock, FlockType, Pid, PidfdFlags, Signal};
@@ -60,9 +61,9 @@ impl Vm {
                 Err(refused) => (draft, _) = (refused, Self::open(state, name)?),
             }
         }
-        bail!(
+        bail!(Taken.saying(format_args!(
             "a VM named {name} exists; remove it with `firesteel rm {name}`, or choose another name"
-        )
+        )))
     }
 
     /// The VM with this folder name, as it really is now.
@@ -150,8 +151,14 @@ impl Vm {
         Ok(records)
     }
 
-    /// Finds a VM by its name, its id, or the start of its id.
+    /// Finds a VM by its name, its id, the start of its id, or its [`Record::handle`].
     pub fn find(state: &State, wanted: &str) -> Result<Self> {
+        if let Some((name, id)) = wanted.split_once('@') {
+            check_name("VM name", name)?;
+            return Self::open(state, name)?
+                .filter(|vm| vm.record.id.as_str() == id)
+                .ok_or_else(|| missing(name));
+        }
         check_name("VM name", wanted)?;
         if let Some(vm) = Self::open(state, wanted)? {
             return Ok(vm);
@@ -192,5 +199,5 @@ fn is_blank(folder: &Folder) -> Result<bool> {
 }
 
 pub fn missing(name: &str) -> anyhow::Error {
-    anyhow!("there is no VM {name}; `firesteel ps -a` lists them")
+    Missing.saying(format_args!("there is no VM {name}; `firesteel ps -a` lists them")).into()
 }

@@ -98,9 +98,9 @@ impl CopyFlags {
                 policy: self.policy.changes(),
                 vcpus: self.cpus,
                 memory: self.memory,
-                balloon: None,
                 disks: disks.collect::<Result<_>>()?,
                 rates: self.rates.changes(),
+                ..Update::default()
             },
         };
         let ids = crate::engine()?.fork(original, count, options)?;

@@ -17,7 +17,7 @@ use rustix::io::Errno;
 use rustix::stdio::stdin;
 
 use crate::accounts::Accounts;
-use crate::building;
+use crate::{building, dial, files};
 
 /// Stdin, waited for. It cannot be made to block, since the agent writes to the same socket.
 struct Connection;
@@ -37,13 +37,17 @@ fn path(bytes: &[u8]) -> &Path {
     OsStr::from_bytes(bytes).as_ref()
 }
 
+/// Without the search for line ends that the usual one makes.
+pub fn stdout() -> io::Result<File> {
+    Ok(io::stdout().as_fd().try_clone_to_owned()?.into())
+}
+
 pub fn run() -> Result<()> {
     let mut input = BufReader::with_capacity(CHUNK, Connection);
     match frame::receive(&mut input)? {
         Errand::Pack { path: root, name, follow } => {
-            let output = File::from(io::stdout().as_fd().try_clone_to_owned()?);
             let tar = Packer::new(Walk::following(path(&root), path(&name), follow)?);
-            Ok(tar.pour_into(&output)?)
+            Ok(tar.pour_into(&stdout()?)?)
         }
         Errand::Unpack { path: to, cargo, owner } => {
             let user = owner.map(|name| Accounts::read()?.resolve(&name)).transpose()?;
@@ -51,6 +55,8 @@ pub fn run() -> Result<()> {
             unpack(&mut input, path(&to), &cargo, Rules { trusted: true, keep_owners, owner })
                 .map(drop)
         }
+        Errand::Files(task) => files::run(&task, input),
+        Errand::Dial(port) => dial::run(port, input),
         Errand::Bind(binds) => binds.iter().try_for_each(building::bind),
         Errand::SshAgent(path) => building::relay_agent(&path, input),
         Errand::Fill { device, init } => building::fill(&device, &mut input, init.as_ref()),

@@ -14,9 +14,11 @@ mod changes;
 mod children;
 mod copy;
 mod devices;
+mod dial;
 mod drives;
 mod emulated;
 mod ext4;
+mod files;
 mod identity;
 mod job;
 mod launch;
@@ -32,11 +34,12 @@ mod standalone;
 mod stdio;
 mod volume;
 mod vsock;
+mod watch;
 
 use std::process::ExitCode;
 
 use anyhow::{Result, bail};
-use firesteel_proto::copy::ARGV;
+use firesteel_proto::copy::{ARGV, IDLE, NOTHING};
 use firesteel_proto::emulated::{HOME_MODE, ONCE_MODE};
 use firesteel_proto::mounts::SERVE_FOLDER;
 
@@ -57,6 +60,10 @@ fn main() -> ExitCode {
 fn run_errand() -> Result<()> {
     match &Vec::from_iter(std::env::args().skip(1))[..] {
         [word] if word == ARGV[1] => copy::run(),
+        [word] if word == IDLE[1] => loop {
+            std::thread::park();
+        },
+        [word] if word == NOTHING[1] => Ok(()),
         [word] if word == remote::RELAY => remote::relay(),
         [word, rest @ ..] if word == SERVE_FOLDER[1] => remote::serve(rest),
         _ => bail!("this program runs only as PID 1 of a VM"),

@@ -3,7 +3,7 @@
 use std::env;
 use std::fs::DirBuilder;
 use std::os::unix::fs::DirBuilderExt;
-use std::path::{self, PathBuf};
+use std::path::{self, Path, PathBuf};
 
 use anyhow::{Context, Result};
 
@@ -18,6 +18,14 @@ pub fn home() -> Result<PathBuf> {
 /// The folder for what can be made again, such as the guest kernel.
 pub fn cache() -> Result<PathBuf> {
     create(xdg("XDG_CACHE_HOME", ".cache")?)
+}
+
+/// The tenant whose VMs and images are those of the command line.
+pub const LOCAL_TENANT: &str = "local";
+
+/// A tenant's own folder, in place of `folder`.
+pub fn tenant_folder(folder: &Path, tenant: &str) -> PathBuf {
+    if tenant == LOCAL_TENANT { folder.into() } else { folder.join("tenants").join(tenant) }
 }
 
 fn xdg(variable: &str, under_home: &str) -> Result<PathBuf> {

@@ -10,7 +10,7 @@ pub mod kvm;
 mod native;
 mod seam;
 
-pub use folders::{cache, home};
+pub use folders::{LOCAL_TENANT, cache, home, tenant_folder};
 pub use initramfs::{INITRAMFS_ID, initramfs};
-pub use native::{spawn_here, spawn_with};
+pub use native::{reap, spawn_here, spawn_with};
 pub use seam::{Host, Outside};

@@ -4,9 +4,19 @@
 use std::ffi::CString;
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::net::UnixStream;
+use std::sync::Mutex;
 use std::{io, mem, ptr};
 
 use anyhow::{Context, Result};
+use firesteel_proto::lock;
+use rustix::process::{Pid, WaitOptions, waitpid};
+
+static CHILDREN: Mutex<Vec<Pid>> = Mutex::new(Vec::new());
+
+/// Clears up after those that have ended. A program that lives long calls this now and then.
+pub fn reap() {
+    lock(&CHILDREN).retain(|&child| matches!(waitpid(Some(child), WaitOptions::NOHANG), Ok(None)));
+}
 
 /// [`crate::Host::spawn`], for a process that is itself where the VMs run.
 pub fn spawn_here(role: &str) -> Result<UnixStream> {
@@ -19,6 +29,7 @@ pub fn spawn_with(role: &str, stdin: OwnedFd) -> Result<()> {
     let name = CString::new(role)?;
     let argv = [c"firesteel".as_ptr(), name.as_ptr(), ptr::null()].map(<*const _>::cast_mut);
     let check = |code| if code == 0 { Ok(()) } else { Err(io::Error::from_raw_os_error(code)) };
+    let mut child = 0;
     // SAFETY: both objects are initialised before use and destroyed once, and the arrays of strings
     // end with a null pointer.
     let spawned = unsafe {
@@ -41,11 +52,19 @@ pub fn spawn_with(role: &str, stdin: OwnedFd) -> Result<()> {
         ];
         let spawned = steps.into_iter().try_for_each(check).and_then(|()| {
             let (program, env) = (c"/proc/self/exe".as_ptr(), [ptr::null_mut()]);
-            check(libc::posix_spawn(&mut 0, program, &files, &options, argv.as_ptr(), env.as_ptr()))
+            check(libc::posix_spawn(
+                &mut child,
+                program,
+                &files,
+                &options,
+                argv.as_ptr(),
+                env.as_ptr(),
+            ))
         });
         libc::posix_spawn_file_actions_destroy(&mut files);
         libc::posix_spawnattr_destroy(&mut options);
         spawned
     };
+    lock(&CHILDREN).extend(Pid::from_raw(child));
     spawned.with_context(|| format!("cannot start `firesteel {role}`"))
 }

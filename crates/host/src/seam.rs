@@ -2,7 +2,7 @@
 
 use std::env;
 use std::fs::DirBuilder;
-use std::io::{self, ErrorKind};
+use std::io;
 use std::os::unix::fs::DirBuilderExt;
 use std::os::unix::net::UnixStream;
 use std::path::{self, Path, PathBuf};
@@ -12,12 +12,14 @@ use firesteel_proto::emulated as inside;
 use serde::{Deserialize, Serialize};
 
 use crate::emulated::Client;
+use crate::folders::tenant_folder;
 use crate::{kvm, native};
 
 /// Set to 1, it chooses the emulated host whatever the CPU offers.
 pub(crate) const EMULATE: &str = "FIRESTEEL_EMULATE";
 
 /// Where the VMs of one home run: on this machine's KVM, or in an emulated host.
+#[derive(Clone)]
 pub struct Host {
     state: PathBuf,
     images: PathBuf,
@@ -61,13 +63,27 @@ pub(crate) fn start_thread(play: Role) -> io::Result<UnixStream> {
 impl Host {
     /// Starts nothing, and costs a few system calls.
     pub fn detect(home: &Path) -> Result<Self> {
-        let home = path::absolute(home)?;
         if wants_emulation() {
-            let (state, images) = (inside::STATE.into(), inside::IMAGES.into());
-            return Ok(Self { state, images, emulated: Some(Client::new(home)) });
+            return Self::emulate(home);
         }
+        let home = path::absolute(home)?;
         kvm::check_access()?;
         Ok(Self { state: home.join("state"), images: home.join("images"), emulated: None })
+    }
+
+    /// The emulated host, whatever the CPU offers.
+    pub fn emulate(home: &Path) -> Result<Self> {
+        let (state, images) = (inside::STATE.into(), inside::IMAGES.into());
+        Ok(Self { state, images, emulated: Some(Client::new(path::absolute(home)?)) })
+    }
+
+    /// The same place, with the VMs and the images of a tenant, which no other sees.
+    pub fn for_tenant(self, name: &str) -> Self {
+        Self {
+            state: tenant_folder(&self.state, name),
+            images: tenant_folder(&self.images, name),
+            ..self
+        }
     }
 
     /// Has `print` called with one line for the user, whenever this starts an emulated host.
@@ -115,7 +131,7 @@ impl Host {
     /// Starts this executable as `firesteel ROLE`, with the other end of the stream as descriptor 0.
     ///
     /// It gets /dev/null as 1 and 2, no other descriptor, no environment and `/` as its working
-    /// folder. It outlives the caller, and should call `setsid`. Nobody waits for it.
+    /// folder. It outlives the caller, and should call `setsid`. [`crate::reap`] clears up after it.
     pub fn spawn(&self, role: &str) -> Result<UnixStream> {
         if let Some(client) = &self.emulated {
             return client.spawn(role);
@@ -139,12 +155,8 @@ impl Host {
     }
 
     fn create_state(&self) -> Result<()> {
-        match DirBuilder::new().mode(0o700).create(&self.state) {
-            Err(error) if error.kind() != ErrorKind::AlreadyExists => {
-                Err(error).context(format!("cannot create {}", self.state.display()))
-            }
-            _ => Ok(()),
-        }
+        let made = DirBuilder::new().recursive(true).mode(0o700).create(&self.state);
+        made.with_context(|| format!("cannot create {}", self.state.display()))
     }
 }
 

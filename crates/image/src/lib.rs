@@ -35,7 +35,7 @@ pub use ignore::{Ignore, Position};
 pub use layer::Layer;
 pub use progress::{Event, Progress};
 pub use reference::Reference;
-pub use registry::{download, login, logout};
+pub use registry::{Stranger, download, login, logout};
 pub use store::{Hold, Image, Listing, Removed, Staged, StepCache, Store};
 pub use stream::decompressed;
 pub use sys::name_matches;

@@ -212,16 +212,29 @@ pub enum FailureKind {
     CommandNotFound,
     CommandNotExecutable,
     Other,
+    Missing,
+    Taken,
+    /// It would work on the same thing at another time.
+    WrongState,
+    Forbidden,
+    Quota,
+    /// The host has no room for now.
+    Capacity,
+    Invalid,
 }
 
 impl FailureKind {
     /// Docker's exit code for this kind of failure.
     pub fn exit_code(self) -> u8 {
         match self {
-            Self::Other => 125,
             Self::CommandNotExecutable => 126,
             Self::CommandNotFound => 127,
+            _ => 125,
         }
+    }
+
+    pub fn saying(self, message: impl ToString) -> Failure {
+        Failure { kind: self, message: message.to_string() }
     }
 }
 

@@ -9,13 +9,25 @@ use std::io::{self, Read};
 use serde::{Deserialize, Serialize};
 
 pub const ARGV: [&str; 2] = ["/proc/1/exe", "copy"];
+/// A workload that does nothing until it is stopped.
+pub const IDLE: [&str; 2] = ["/proc/1/exe", "idle"];
+/// A process that ends at once.
+pub const NOTHING: [&str; 2] = ["/proc/1/exe", "nothing"];
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Errand {
     /// Writes a tar of `path`, which has `name` there. With `follow`, a link stands for its target.
-    Pack { path: Vec<u8>, name: Vec<u8>, follow: bool },
+    Pack {
+        path: Vec<u8>,
+        name: Vec<u8>,
+        follow: bool,
+    },
     /// With `owner`, as `USER[:GROUP]`, all that is made belongs to that user.
-    Unpack { path: Vec<u8>, cargo: Cargo, owner: Option<String> },
+    Unpack {
+        path: Vec<u8>,
+        cargo: Cargo,
+        owner: Option<String>,
+    },
     /// Mounts each file or folder in one more place, which is made if it is missing.
     Bind(Vec<Bind>),
     /// Listens on a socket at this path, and says so with one byte. It then writes each caller's
@@ -24,7 +36,14 @@ pub enum Errand {
     SshAgent(String),
     /// Mounts the ext4 filesystem on `device`, and unpacks a tar there. With `init`, the agent
     /// becomes its /sbin/init, and runs that process when the disk is booted by itself.
-    Fill { device: String, init: Option<crate::agent::Process> },
+    Fill {
+        device: String,
+        init: Option<crate::agent::Process>,
+    },
+    Files(crate::files::Task),
+    /// Connects to this TCP port of the guest, and says so with a [`crate::files::Verdict`]. It then
+    /// joins that connection to its streams, until either ends.
+    Dial(u16),
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -18,6 +18,15 @@ fn invalid(error: impl ToString) -> io::Error {
     io::Error::new(ErrorKind::InvalidData, format!("bad message: {}", error.to_string()))
 }
 
+/// What was sent as [`Bytes`], for a reader that cannot lend them.
+pub struct Chunk(pub Vec<u8>);
+
+impl<'de> Deserialize<'de> for Chunk {
+    fn deserialize<D: serde::Deserializer<'de>>(input: D) -> Result<Self, D::Error> {
+        <&[u8]>::deserialize(input).map(|bytes| Self(bytes.into()))
+    }
+}
+
 /// Appends the frame for `message` to `out`.
 pub fn encode<T: Serialize>(out: &mut Vec<u8>, message: &T) -> io::Result<()> {
     let start = out.len();

@@ -4,6 +4,7 @@ pub mod agent;
 pub mod channel;
 pub mod copy;
 pub mod emulated;
+pub mod files;
 pub mod frame;
 #[cfg(any(test, fuzzing))]
 pub mod hostile;

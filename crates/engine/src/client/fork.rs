@@ -7,7 +7,7 @@ use anyhow::{Context, Result, ensure};
 
 use super::Engine;
 use crate::calls::{Call, CopyOptions, Description, Original};
-use crate::mounts::{HostPaths, copy_path};
+use crate::mounts::{HostPaths, MountChanges, copy_path};
 use crate::record::VmId;
 use crate::state::random_hex;
 
@@ -21,9 +21,7 @@ impl Engine {
     ) -> Result<Vec<VmId>> {
         let found: Description = self.call(Call::Describe(original.clone()))?;
         let (tools, new) = (self.tools_to_start(&found, options.cold)?, &options.mounts);
-        let shares = new.shares.iter().map(|share| (&share.source, share.writable));
-        let drives = new.drives.iter().map(|drive| (&drive.source, drive.writable));
-        shares.chain(drives).try_for_each(|(path, writable)| self.host.grant(path, writable))?;
+        self.grant_new(new)?;
         let mut paths = new.inherited(&found.spec.mounts);
         paths.retain(|_| new.host_paths == Some(HostPaths::Copy));
         if paths.is_empty() {
@@ -40,6 +38,12 @@ impl Engine {
         self.with_copies(found.running.as_slice(), pairs, start)
     }
 
+    pub(super) fn grant_new(&self, new: &MountChanges) -> Result<()> {
+        let shares = new.shares.iter().map(|share| (&share.source, share.writable));
+        let drives = new.drives.iter().map(|drive| (&drive.source, drive.writable));
+        shares.chain(drives).try_for_each(|(path, writable)| self.grant(path, writable))
+    }
+
     /// Copies each path to its partner and calls `start`. The `running` VMs stand still meanwhile, so
     /// that the copies' files are those that their memory goes with.
     pub(super) fn with_copies<T>(
@@ -48,12 +52,18 @@ impl Engine {
         paths: impl IntoIterator<Item = (PathBuf, PathBuf)>,
         start: impl FnOnce() -> Result<T>,
     ) -> Result<T> {
+        let paths = Vec::from_iter(paths);
+        let is_own = matches!(self.way, super::Way::Here(_)) && self.guard.is_none();
+        ensure!(
+            is_own || paths.is_empty(),
+            "a server does not copy host paths; choose `share` or `ro`"
+        );
         let mut made = Vec::new();
         let copy = |(path, copy): (PathBuf, PathBuf)| {
             let copied = copy_tree(&path, &copy, &mut made);
             copied
                 .with_context(|| format!("cannot copy {} to {}", path.display(), copy.display()))?;
-            self.host.grant(&copy, true)
+            self.grant(&copy, true)
         };
         let paused = running.iter().try_for_each(|vm| self.pause(vm));
         let started =

@@ -72,10 +72,7 @@ impl Engine {
             running.extend(all.map(|vm| vm.name().to_owned()).filter(|name| vms.contains(name)));
         }
         self.with_copies(&running, paths, || {
-            let shares = copies.iter().flatten().flat_map(|options| &options.mounts.shares);
-            shares
-                .into_iter()
-                .try_for_each(|share| self.host.grant(&share.source, share.writable))?;
+            copies.iter().flatten().try_for_each(|options| self.grant_new(&options.mounts))?;
             self.call(Call::ForkGroup { group, copies, tools })
         })
     }

@@ -22,6 +22,11 @@ impl Stdout {
         Self { session: Some(session), left: 0, complaint: Vec::new() }
     }
 
+    /// By which another thread can end it.
+    pub fn input(&self) -> Option<crate::SessionInput> {
+        self.session.as_ref().map(Session::input)
+    }
+
     /// Gives `output` all of it.
     pub fn pour(mut self, mut output: impl FnMut(&[u8]) -> io::Result<()>) -> Result<()> {
         while self.session.is_some() {

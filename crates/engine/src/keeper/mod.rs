@@ -46,6 +46,8 @@ struct Keeper {
     upstream: Upstream,
     log: log::Writer,
     checkups: health::Checkups,
+    /// Those that its workload was given.
+    secrets: crate::secrets::Secrets,
     clients: Vec<Client>,
     /// Connections to the control socket that have yet to give their order.
     callers: Vec<UnixStream>,

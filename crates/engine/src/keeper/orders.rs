@@ -55,11 +55,8 @@ impl Keeper {
                 self.waiters.push(caller);
                 self.stop(grace, keep)?;
             }
-            Order::Wait => {
-                // Forgets those that have stopped waiting, so that they cannot pile up.
-                self.waiters.retain(|waiter| rustix::io::write(waiter, &[]).is_ok());
-                self.waiters.push(caller);
-            }
+            Order::Wait => self.add_waiter(caller),
+            Order::Watch(socket) => self.add_waiter(socket.into_fd().into()),
             Order::Signal(number) => {
                 self.upstream.outbox.push(&Input::Signal(number))?;
                 answer(&caller, Ok(()));
@@ -111,6 +108,12 @@ impl Keeper {
         Ok(())
     }
 
+    fn add_waiter(&mut self, new: UnixStream) {
+        // Forgets those that have stopped waiting, so that they cannot pile up.
+        self.waiters.retain(|waiter| rustix::io::write(waiter, &[]).is_ok());
+        self.waiters.push(new);
+    }
+
     pub(super) fn destroy(&mut self) -> Result<()> {
         if self.vm.record.spec.mounts.outlive() {
             return self.stop(Duration::ZERO, false);
@@ -124,7 +127,8 @@ impl Keeper {
         let name = self.vm.record.name();
         ensure!(
             self.vm.record.status != Status::Paused,
-            "the VM {name} is paused; `firesteel resume {name}` first"
+            agent::FailureKind::WrongState
+                .saying(format_args!("the VM {name} is paused; `firesteel resume {name}` first"))
         );
         Ok(())
     }

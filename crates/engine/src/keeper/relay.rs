@@ -67,7 +67,7 @@ impl Keeper {
                 Output::Done | Output::Started => bail!("the guest's agent spoke out of turn"),
             };
             self.clients.iter_mut().for_each(|client| client.push(&output));
-            self.log.append(&self.vm.folder, stream, bytes);
+            self.log.append(&self.vm.folder, stream, &self.secrets.hide(bytes));
         }
         Ok(None)
     }

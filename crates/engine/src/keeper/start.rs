@@ -19,6 +19,7 @@ use crate::layers::{self, Pile};
 use crate::mounts::{Attached, shelf};
 use crate::network::Uplink;
 use crate::record::{Record, Status};
+use crate::secrets::Secrets;
 use crate::snapshot::Snapshot;
 use crate::spec::VmSpec;
 use crate::state::State;
@@ -56,6 +57,7 @@ pub(super) fn start(launch: &Launch, client: &UnixStream, timings: &mut Timings)
     Ok(Keeper {
         timeout: spec.command.timeout.and_then(|timeout| Instant::now().checked_add(timeout)),
         keep: !spec.remove,
+        secrets: Secrets::of(&vm.folder)?,
         state,
         vm,
         presence,
@@ -156,12 +158,7 @@ impl Start<'_> {
             let presence = Presence::take(&draft)?;
             record.set_running(&self.launch.tools);
             let vm = Vm::publish(self.state, draft, record)?;
-            match self.start_workload(
-                (&mut guest, &mut uplink),
-                &vm.record,
-                ignition.route,
-                timings,
-            ) {
+            match self.start_workload((&mut guest, &mut uplink), &vm, ignition.route, timings) {
                 Ok(link) => Ok(Ok((vm, (presence, guest, uplink, attached, link)))),
                 Err(error) => self.state.withdraw(vm.folder).map(|_| Err(error)),
             }
@@ -208,12 +205,8 @@ impl Start<'_> {
                 vm.record.set_running(&self.launch.tools);
                 // A sleeping VM's memory stops matching its disk here, even if the power fails.
                 vm.folder.write(&vm.record, true)?;
-                let link = self.start_workload(
-                    (&mut guest, &mut uplink),
-                    &vm.record,
-                    ignition.route,
-                    timings,
-                )?;
+                let link =
+                    self.start_workload((&mut guest, &mut uplink), &vm, ignition.route, timings)?;
                 Ok((presence, guest, uplink, attached, link))
             };
             let result = attempt();
@@ -231,7 +224,7 @@ impl Start<'_> {
     fn start_workload(
         &self,
         (guest, uplink): (&mut Guest, &mut Uplink),
-        record: &Record,
+        Vm { record, folder }: &Vm,
         route: Route,
         timings: &mut Timings,
     ) -> Result<Link> {
@@ -246,10 +239,9 @@ impl Start<'_> {
         let link = guest.ask(&if route == Route::Saved {
             Request::Thaw { identity: Some(identity), keep_disk }
         } else {
-            let process = record
-                .spec
-                .command
-                .process(record.hostname(), self.launch.attach.unwrap_or(WINDOW));
+            let mut command = record.spec.command.clone();
+            command.env.extend(Secrets::of(folder)?.values);
+            let process = command.process(record.hostname(), self.launch.attach.unwrap_or(WINDOW));
             Request::Run { identity, process, keep_disk }
         })?;
         link.socket.set_nonblocking(true)?;

@@ -8,8 +8,9 @@ use std::io;
 use std::os::unix::fs::FileExt;
 use std::time::SystemTime;
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use firesteel_proto::ByteSize;
+use firesteel_proto::agent::FailureKind::{Missing, Taken};
 use rustix::fs::OFlags;
 use serde::{Deserialize, Serialize};
 
@@ -63,13 +64,15 @@ fn signature(vm: &Record) -> String {
 }
 
 pub fn missing(name: &str) -> anyhow::Error {
-    anyhow!("there is no volume {name}; `firesteel volume ls` lists them")
+    Missing
+        .saying(format_args!("there is no volume {name}; `firesteel volume ls` lists them"))
+        .into()
 }
 
 pub fn taken(name: &str) -> anyhow::Error {
-    anyhow!(
+    Taken.saying(format_args!(
         "a volume named {name} exists; remove it with `firesteel volume rm {name}`, or choose another name"
-    )
+    )).into()
 }
 
 impl Volume {

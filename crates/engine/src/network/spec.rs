@@ -126,6 +126,10 @@ impl NetMode {
 }
 
 impl PolicyChanges {
+    pub fn is_empty(&self) -> bool {
+        !self.reset && self.added == Policy::default()
+    }
+
     pub fn apply(&self, policy: &mut Policy) {
         if self.reset {
             *policy = Policy::default();

@@ -65,6 +65,13 @@ pub struct DiskUsage {
     pub cache: (usize, Room),
 }
 
+/// What is free where the VMs run.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Headroom {
+    pub memory: ByteSize,
+    pub disk: ByteSize,
+}
+
 /// Counts each file once, however many of `folders` have it. Those that vanish count as empty.
 pub(super) fn room<F: std::borrow::Borrow<Folder>>(folders: impl IntoIterator<Item = F>) -> Room {
     let mut files = HashMap::new();
@@ -114,6 +121,17 @@ impl Service {
         self.state.sweep()?;
         firesteel_jail::sweep();
         Vm::all(&self.state)
+    }
+
+    pub(super) fn headroom(&self) -> Result<Headroom> {
+        let info = fs_err::read_to_string("/proc/meminfo")?;
+        let free =
+            info.split_once("MemAvailable:").and_then(|(_, rest)| rest.split_whitespace().next());
+        let disk = rustix::fs::fstatvfs(self.state.open_area(Area::Vms)?.as_file())?;
+        Ok(Headroom {
+            memory: ByteSize(free.unwrap_or_default().parse::<u64>()? << 10),
+            disk: ByteSize(disk.f_bavail * disk.f_frsize),
+        })
     }
 
     pub(super) fn inspect(&self, name: &str) -> Result<Details> {

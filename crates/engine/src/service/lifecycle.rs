@@ -45,9 +45,8 @@ impl Service {
     }
 
     pub(super) fn remove(&self, name: &str, force: bool) -> Result<()> {
-        check_name("VM name", name)?;
         let vm = match (Vm::find(&self.state, name), force) {
-            (Err(error), true) => {
+            (Err(error), true) if check_name("VM name", name).is_ok() => {
                 // The folder is there, so it is its record that cannot be read.
                 kill_keeper(&self.state.open(Area::Vms, name)?.ok_or(error)?)?;
                 return self.state.delete(Area::Vms, name);

@@ -15,10 +15,11 @@ mod volumes;
 
 use std::os::unix::net::UnixStream;
 
-use anyhow::{Result, anyhow};
+use anyhow::Result;
+use firesteel_proto::agent::FailureKind::WrongState;
 use firesteel_proto::frame;
 
-pub use self::inspect::{Details, DiskUsage, Room, SnapshotDetails, Usage};
+pub use self::inspect::{Details, DiskUsage, Headroom, Room, SnapshotDetails, Usage};
 pub use self::volumes::VolumeDetails;
 use crate::cache;
 use crate::calls::{Call, Order, Place, answer};
@@ -38,6 +39,7 @@ pub fn serve(client: UnixStream) -> Result<()> {
     let client = &service.client;
     match call {
         Call::List => answer(client, service.list()),
+        Call::Record(vm) => answer(client, Vm::find(&service.state, &vm).map(|vm| vm.record)),
         Call::Inspect(vm) => answer(client, service.inspect(&vm)),
         Call::Describe(original) => answer(client, service.describe(&original)),
         Call::Create(spec) => answer(client, service.create(*spec)),
@@ -77,6 +79,11 @@ pub fn serve(client: UnixStream) -> Result<()> {
         }
         Call::Networks => answer(client, service.networks()),
         Call::RemoveNetwork(name) => answer(client, service.remove_network(&name)),
+        Call::Watch(vm) => service.watch(&vm),
+        Call::ChangeSecrets { vm, changes } => {
+            answer(client, crate::secrets::change(&service.state, &vm, changes))
+        }
+        Call::Headroom => answer(client, service.headroom()),
         Call::Capture(vm) => service.capture_frames(&vm),
         Call::StoreDisk(disk) => service.store_disk(disk),
         Call::CreateVolume { name, size } => answer(client, service.create_volume(&name, size)),
@@ -104,5 +111,10 @@ fn running(vm: &Vm) -> Result<()> {
 }
 
 fn not_running(vm: &Vm) -> anyhow::Error {
-    anyhow!("the VM {0} is not running; `firesteel start {0}` starts it", vm.record.name())
+    WrongState
+        .saying(format_args!(
+            "the VM {0} is not running; `firesteel start {0}` starts it",
+            vm.record.name()
+        ))
+        .into()
 }

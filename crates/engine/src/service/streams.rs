@@ -3,6 +3,7 @@
 use std::time::SystemTime;
 
 use anyhow::{Result, bail, ensure};
+use firesteel_proto::agent::FailureKind::WrongState;
 use firesteel_proto::agent::{self, Exit, Output};
 use firesteel_proto::channel::{self, Handle};
 use firesteel_proto::frame;
@@ -18,6 +19,7 @@ use crate::log;
 use crate::mounts::Attached;
 use crate::network::NetMode;
 use crate::record::{Record, Status};
+use crate::secrets::Secrets;
 use crate::session::Stream;
 use crate::timings::Timings;
 use crate::vm::{Vm, missing};
@@ -43,6 +45,10 @@ impl Service {
         self.refuse(self.awake(name).and_then(|vm| self.hand_over(&vm, Order::Attach)));
     }
 
+    pub(super) fn watch(&self, name: &str) {
+        self.refuse(Vm::find(&self.state, name).and_then(|vm| self.hand_over(&vm, Order::Watch)));
+    }
+
     pub(super) fn capture_frames(&self, name: &str) {
         self.refuse(Vm::find(&self.state, name).and_then(|vm| {
             ensure!(vm.record.spec.network.mode != NetMode::None, "the VM {name} has no network");
@@ -61,8 +67,13 @@ impl Service {
                 }
             }
             if vm.record.status == Status::Paused {
-                bail!("the VM {name} is paused; `firesteel resume {name}` lets it run");
+                bail!(WrongState.saying(format_args!(
+                    "the VM {0} is paused; `firesteel resume {0}` lets it run",
+                    vm.record.name()
+                )));
             }
+            // The client takes each process's variables from there.
+            vm.record.spec.command.env.extend(Secrets::of(&vm.folder)?.values);
             return self.hand_over(&vm, Order::Agent);
         };
         self.refuse(reach());

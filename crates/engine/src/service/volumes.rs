@@ -79,7 +79,10 @@ impl Service {
                 Err(holder) => holder,
             },
         };
-        bail!("the VM {holder} has the volume {name}; remove that first")
+        bail!(
+            firesteel_proto::agent::FailureKind::WrongState
+                .saying(format_args!("the VM {holder} has the volume {name}; remove that first"))
+        )
     }
 
     pub(super) fn grow_volume(&self, name: &str, size: ByteSize) -> Result<()> {

@@ -55,7 +55,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
         balloon,
         rates: rates.changes(),
         policy: policy.changes(),
-        disks: Vec::new(),
+        ..Update::default()
     };
     outcome::change_each(&vms, |engine, vm| engine.update(vm, update.clone()))
 }

@@ -19,6 +19,7 @@ use crate::{kernel, kvm, native};
 /// One attempt can meet a supervisor that is just leaving. More mean that it keeps dying.
 const ATTEMPTS: usize = 3;
 
+#[derive(Clone)]
 pub struct Client {
     folder: Folder,
     pub notice: fn(&str),

@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 
+#[derive(Clone)]
 pub struct Folder {
     pub home: PathBuf,
     path: PathBuf,

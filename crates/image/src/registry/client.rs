@@ -43,7 +43,24 @@ struct Session {
 
 impl Client {
     pub fn for_repository(registry: &str, repository: String) -> Result<Self> {
-        Self::new(registry, Some(repository), Session::default())
+        Self::new(registry, Some(repository), Session::default(), None)
+    }
+
+    /// Without `stranger`, it is for a mirror, and has no credentials.
+    pub fn for_stranger(
+        registry: &str,
+        repository: String,
+        stranger: Option<&super::Stranger>,
+    ) -> Result<Self> {
+        let login = stranger.and_then(|it| it.login.clone());
+        let credentials =
+            Some(login.map(|(user, password)| Credentials::Password { user, password }));
+        Self::new(
+            registry,
+            Some(repository),
+            Session { credentials, authorization: None },
+            stranger.map(|it| it.proxy),
+        )
     }
 
     pub fn for_login(registry: &str, credentials: Credentials) -> Result<Self> {
@@ -51,11 +68,17 @@ impl Client {
             registry,
             None,
             Session { credentials: Some(Some(credentials)), authorization: None },
+            None,
         )
     }
 
-    fn new(registry: &str, repository: Option<String>, session: Session) -> Result<Self> {
-        let network = Network::new(registry)?;
+    fn new(
+        registry: &str,
+        repository: Option<String>,
+        session: Session,
+        socks: Option<std::net::SocketAddr>,
+    ) -> Result<Self> {
+        let network = Network::new(registry, socks)?;
         let host = if registry == DOCKER_HUB { "registry-1.docker.io" } else { registry };
         // A server that wants TLS hangs up on plain HTTP, or calls it a bad request.
         let is_plain = network.is_local && {

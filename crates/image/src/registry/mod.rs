@@ -11,6 +11,7 @@ mod push;
 mod url;
 
 pub use login::{login, logout};
+pub use pull::Stranger;
 pub use url::download;
 
 /// The value of an environment variable, in the first of its spellings that is not empty.

@@ -21,35 +21,45 @@ pub struct Network {
     registry: String,
     /// Only a registry on loopback may send us to loopback without TLS.
     pub is_local: bool,
+    /// If given, every connection goes through it.
+    socks: Option<Proxy>,
     plain: OnceLock<Agent>,
     direct: OnceLock<Agent>,
     proxied: OnceLock<Agent>,
 }
 
 impl Network {
-    pub fn new(registry: &str) -> Result<Self> {
+    pub fn new(registry: &str, socks: Option<std::net::SocketAddr>) -> Result<Self> {
         sys::use_builtin_resolvers();
         let is_local = is_loopback(&format!("https://{registry}").parse()?);
         let [plain, direct, proxied] = Default::default();
-        Ok(Self { registry: registry.to_owned(), is_local, plain, direct, proxied })
+        Ok(Self {
+            registry: registry.to_owned(),
+            is_local,
+            socks: socks.map(socks_proxy).transpose()?,
+            plain,
+            direct,
+            proxied,
+        })
     }
 
     /// Sends one request, and follows no redirect.
     pub fn send(&self, request: Request<impl AsSendBody>) -> Result<Response<Body>> {
         let uri = request.uri();
         let host = uri.authority().context("a URL has no host")?.to_string();
-        let (proxy, is_secure) = (proxy_for(uri)?, uri.scheme_str() == Some("https"));
+        let proxy = if self.socks.is_some() { None } else { proxy_for(uri)? };
+        let is_secure = uri.scheme_str() == Some("https");
         let route = proxy.as_ref().map(|proxy| format!(" through the proxy {}", proxy.host()));
         let agent = if is_secure {
             let slot = if proxy.is_some() { &self.proxied } else { &self.direct };
-            slot.get_or_init(|| agent(proxy, self.roots()))
+            slot.get_or_init(|| agent(proxy.or(self.socks.clone()), self.roots()))
         } else {
             ensure!(
                 self.is_local && is_loopback(uri) && uri.scheme_str() == Some("http"),
                 "{} points to {host} without TLS, which is allowed only on loopback",
                 self.registry
             );
-            self.plain.get_or_init(|| agent(None, Vec::new()))
+            self.plain.get_or_init(|| agent(self.socks.clone(), Vec::new()))
         };
         agent.run(request).map_err(|error| {
             let tls = match &error {
@@ -87,6 +97,10 @@ impl Network {
         }
         found.iter().map(|der| Certificate::from_der(der).to_owned()).collect()
     }
+}
+
+pub fn socks_proxy(address: std::net::SocketAddr) -> Result<Proxy> {
+    Ok(Proxy::new(&format!("socks5h://{address}"))?)
 }
 
 pub fn agent(proxy: Option<Proxy>, roots: Vec<Certificate<'static>>) -> Agent {

@@ -14,11 +14,31 @@ use crate::{Image, Progress, Reference, Store};
 
 const MIRRORS: &str = "FIRESTEEL_REGISTRY_MIRROR";
 
+/// One for whom none of this user's credentials are used.
+pub struct Stranger {
+    /// A SOCKS proxy, for every connection but to this user's mirrors.
+    pub proxy: std::net::SocketAddr,
+    /// A user name and a password for the registry.
+    pub login: Option<(String, String)>,
+}
+
 impl Store {
     /// Asks the registry what the name stands for now, and downloads what the store lacks of it.
     pub fn pull(&self, name: &str, progress: Progress) -> Result<Image> {
+        match &self.puller {
+            Some(puller) => puller(self, name, progress),
+            None => self.pull_for(None, name, progress),
+        }
+    }
+
+    pub fn pull_for(
+        &self,
+        stranger: Option<&Stranger>,
+        name: &str,
+        progress: Progress,
+    ) -> Result<Image> {
         let name: Reference = name.parse()?;
-        let pulled = locate(&name)
+        let pulled = locate(&name, stranger)
             .and_then(|(client, manifest)| self.download(&client, &manifest, &name, progress));
         self.explain(pulled).with_context(|| format!("cannot pull {name}"))
     }
@@ -48,12 +68,20 @@ impl Store {
 }
 
 /// Finds the first of the mirrors and the registry itself that has the image.
-fn locate(name: &Reference) -> Result<(Client, Manifest)> {
+fn locate(name: &Reference, stranger: Option<&Stranger>) -> Result<(Client, Manifest)> {
     let mut sources = mirrors(&setting(&[MIRRORS]).unwrap_or_default(), name).context(MIRRORS)?;
     sources.push((name.registry.clone(), name.path.clone()));
     let mut failures = Vec::new();
-    for (registry, repository) in sources {
-        let client = Client::for_repository(&registry, repository)?;
+    let last = sources.len() - 1;
+    for (index, (registry, repository)) in sources.into_iter().enumerate() {
+        let client = match stranger {
+            Some(stranger) => Client::for_stranger(
+                &registry,
+                repository,
+                Some(stranger).filter(|_| index == last),
+            )?,
+            None => Client::for_repository(&registry, repository)?,
+        };
         match fetch_manifest(&client, &name.version) {
             Ok(manifest) => return Ok((client, manifest)),
             Err(error) => failures.push(format!("{error:#}")),

@@ -4,11 +4,10 @@ use std::io::Read;
 use std::net::SocketAddr;
 
 use anyhow::{Result, ensure};
-use ureq::Proxy;
 use ureq::tls::Certificate;
 
 use super::client::complaint;
-use super::network::agent;
+use super::network::{agent, socks_proxy};
 
 /// Gives the content, and its Last-Modified header. Each connection goes through the SOCKS proxy, if given.
 pub fn download(
@@ -18,7 +17,7 @@ pub fn download(
     crate::sys::use_builtin_resolvers();
     let roots = rustls_native_certs::load_native_certs().certs;
     let roots = roots.iter().map(|der| Certificate::from_der(der).to_owned()).collect();
-    let proxy = proxy.map(|address| Proxy::new(&format!("socks5h://{address}"))).transpose()?;
+    let proxy = proxy.map(socks_proxy).transpose()?;
     let response = agent(proxy, roots).get(url).config().max_redirects(10).build().call()?;
     ensure!(response.status().is_success(), "the server answered {}", complaint(response));
     let time = response

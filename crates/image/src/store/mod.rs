@@ -32,9 +32,13 @@ const VERSION: &str = "1";
 
 pub struct Store {
     root: PathBuf,
+    pub(crate) puller: Option<Puller>,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+/// Takes the place of [`Store::pull`], for a store that is not this user's own.
+pub type Puller = Box<dyn Fn(&Store, &str, crate::Progress) -> Result<Image> + Send + Sync>;
+
+#[derive(Clone, Debug, PartialEq, Eq, serde::Deserialize)]
 pub struct Image {
     /// The digest of its configuration, as in Docker.
     pub id: Digest,
@@ -42,7 +46,7 @@ pub struct Image {
 }
 
 /// An image as `list` describes it.
-#[derive(Debug)]
+#[derive(Debug, serde::Deserialize)]
 pub struct Listing {
     pub id: Digest,
     pub names: Vec<Reference>,
@@ -66,7 +70,7 @@ pub(crate) struct Found {
 impl Store {
     /// Opens the store at `path`, and makes it if it is new.
     pub fn open(path: impl Into<PathBuf>) -> Result<Self> {
-        let store = Self { root: path.into() };
+        let store = Self { root: path.into(), puller: None };
         match if_exists(fs_err::read_to_string(store.root.join("version")))? {
             Some(version) => ensure!(
                 version.trim() == VERSION,
@@ -77,6 +81,10 @@ impl Store {
             None => store.explain(store.create())?,
         }
         Ok(store)
+    }
+
+    pub fn with_puller(self, puller: Puller) -> Self {
+        Self { puller: Some(puller), ..self }
     }
 
     pub fn path(&self) -> &Path {

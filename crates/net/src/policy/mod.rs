@@ -76,6 +76,18 @@ impl Destination<'_> {
 }
 
 impl Policy {
+    /// It allows one name, which never exists (RFC 6761).
+    pub fn closed() -> Self {
+        Self {
+            allow_only: vec![Rule { target: Target::Name("invalid".into()), ports: None }],
+            ..Self::default()
+        }
+    }
+
+    pub fn is_closed(&self) -> bool {
+        self.allow_private.is_empty() && self.allow_only == Self::closed().allow_only
+    }
+
     pub fn rules(&self) -> impl Iterator<Item = &Rule> {
         self.allow_only.iter().chain(&self.allow_private).chain(&self.deny)
     }
@@ -126,6 +138,26 @@ impl Policy {
                 }
             }
         }
+    }
+
+    /// Has it allow nothing that `ceiling` does not. With no allowances of its own, it gets those.
+    pub fn confine(&mut self, ceiling: &Self) -> Result<()> {
+        let beyond = |own: &[Rule], most: &[Rule]| {
+            own.iter().find(|it| !most.iter().any(|top| top.covers(it))).cloned()
+        };
+        let public = beyond(&self.allow_only, &ceiling.allow_only)
+            .filter(|_| !ceiling.allow_only.is_empty() && !self.is_closed());
+        if let Some(rule) = public.or(beyond(&self.allow_private, &ceiling.allow_private)) {
+            bail!("{rule} is beyond what it may reach");
+        }
+        if self.allow_only.is_empty() {
+            self.allow_only.clone_from(&ceiling.allow_only);
+            if self.allow_private.is_empty() {
+                self.allow_private.clone_from(&ceiling.allow_private);
+            }
+        }
+        self.extend(&Self { deny: ceiling.deny.clone(), ..Self::default() });
+        Ok(())
     }
 
     pub fn judge(&self, to: Destination<'_>) -> Result<(), Objection> {

@@ -120,3 +120,22 @@ impl From<Rule> for String {
         rule.to_string()
     }
 }
+
+impl Rule {
+    /// Whether it matches all that `other` does.
+    pub fn covers(&self, other: &Self) -> bool {
+        let has =
+            |own: Ports| other.ports.is_some_and(|it| own.first <= it.first && it.last <= own.last);
+        self.ports.is_none_or(has)
+            && match (&self.target, &other.target) {
+                (Target::Any, _) => true,
+                (Target::Range(own), Target::Range(it)) => own.contains(it),
+                (own @ Target::Below(_), Target::Name(it) | Target::Below(it))
+                    if own.has_name(it) =>
+                {
+                    true
+                }
+                (own, it) => own == it,
+            }
+    }
+}
