@@ -1,0 +1,165 @@
+//! Templates, pools and sandboxes, and the tenants whose they are.
+//!
+//! A sandbox is a VM like any other. Each tenant has a state folder and an image store to itself, so no
+//! name or id can lead from one to another.
+
+mod admission;
+mod births;
+mod caller;
+mod census;
+mod creation;
+mod drawer;
+mod events;
+mod grant;
+mod pools;
+mod previews;
+mod processes;
+mod sandbox;
+mod space;
+mod templates;
+mod tenant;
+mod tokens;
+mod warm;
+mod wishes;
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex};
+use std::thread;
+use std::time::{Duration, SystemTime};
+
+use anyhow::{Context, Result};
+use firesteel_engine::Engine;
+use firesteel_host::{Host, LOCAL_TENANT, tenant_folder};
+use firesteel_image::Reference;
+use firesteel_net::port::Ports;
+use firesteel_proto::{ByteSize, lock};
+
+use crate::admission::Admission;
+pub use crate::caller::Caller;
+pub use crate::creation::Newborn;
+pub use crate::events::{Event, Events};
+pub use crate::grant::{Folder, Grant, Scope};
+pub use crate::pools::{Pool, PoolStatus};
+pub use crate::previews::{Preview, Signer};
+pub use crate::processes::{Outcome, Piece, Process, Reader};
+pub use crate::sandbox::{Lifetime, Replay, Sandbox, Use};
+pub use crate::space::Space;
+pub use crate::templates::{Definition, Template};
+pub use crate::tenant::Tenant;
+pub use crate::tokens::{TOKEN_PREFIX, Token, Tokens};
+pub use crate::wishes::{Change, DiskMount, Forking, Network, NewSandbox, SandboxVolume, mib};
+
+const CENSUS: Duration = Duration::from_secs(1);
+const POOLS: Duration = Duration::from_millis(100);
+
+/// What the operator has chosen for all tenants.
+pub struct Settings {
+    pub closed_ports: Vec<Ports>,
+    /// Those of the operator's images that every tenant may have.
+    pub public_images: Vec<Reference>,
+    /// No VM is started that would leave less than these.
+    pub keep_memory: ByteSize,
+    pub keep_disk: ByteSize,
+    /// How many VMs may be starting for pools at once.
+    pub pool_starts: usize,
+    /// Told of trouble that no caller is waiting to hear of.
+    pub complain: fn(&anyhow::Error),
+}
+
+pub struct Platform {
+    home: PathBuf,
+    host: Host,
+    settings: Settings,
+    admission: Admission,
+    tenants: Mutex<BTreeMap<String, Arc<Tenant>>>,
+    pub tokens: Tokens,
+    pub signer: Signer,
+    _only: File,
+}
+
+/// Where all that is not a VM or an image is kept.
+pub fn folder(home: &Path) -> PathBuf {
+    home.join("platform")
+}
+
+fn seconds_now() -> u64 {
+    SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs()
+}
+
+impl Platform {
+    /// Takes up what an earlier server has left. Threads then look after lifetimes and pools.
+    pub fn start(home: &Path, host: Host, settings: Settings) -> Result<&'static Self> {
+        let folder = folder(home);
+        drawer::create(&folder)?;
+        let only = File::open(&folder)?;
+        only.try_lock()
+            .ok()
+            .with_context(|| format!("another server is serving {}", home.display()))?;
+        let platform: &Self = Box::leak(Box::new(Self {
+            admission: Admission::new(Engine::new(host.clone()), home),
+            tokens: Tokens::of(home),
+            signer: Signer::open(&folder)?,
+            home: home.into(),
+            tenants: Mutex::default(),
+            _only: only,
+            host,
+            settings,
+        }));
+        platform.find_tenants()?;
+        platform.every(CENSUS, |platform, tenant| {
+            if tenant.name == LOCAL_TENANT {
+                firesteel_host::reap();
+                // A command may have given a pool to a tenant that no caller has used.
+                platform.find_tenants()?;
+            }
+            tenant.refresh()?;
+            tenant.enforce_lifetimes().inspect(|()| tenant.probe_pools())
+        });
+        platform.every(POOLS, |platform, tenant| {
+            tenant.space.births.sync().and(tenant.tend_pools(platform))
+        });
+        Ok(platform)
+    }
+
+    fn find_tenants(&self) -> Result<()> {
+        let others = drawer::names(&tenant_folder(&folder(&self.home), ""))?;
+        others
+            .iter()
+            .map(|it| &**it)
+            .chain([LOCAL_TENANT])
+            .try_for_each(|name| self.tenant(name).map(drop))
+    }
+
+    fn every(&'static self, pause: Duration, work: fn(&'static Self, &Arc<Tenant>) -> Result<()>) {
+        thread::spawn(move || {
+            loop {
+                thread::sleep(pause);
+                self.tenants()
+                    .iter()
+                    .filter_map(|tenant| work(self, tenant).err())
+                    .for_each(|error| (self.settings.complain)(&error));
+            }
+        });
+    }
+
+    pub fn tenants(&self) -> Vec<Arc<Tenant>> {
+        lock(&self.tenants).values().cloned().collect()
+    }
+
+    /// Those that have been used answer at once.
+    pub fn known_tenant(&self, name: &str) -> Option<Arc<Tenant>> {
+        lock(&self.tenants).get(name).cloned()
+    }
+
+    pub fn tenant(&self, name: &str) -> Result<Arc<Tenant>> {
+        if let Some(known) = self.known_tenant(name) {
+            return Ok(known);
+        }
+        let tenant = Tenant::new(&self.home, self.host.clone(), name)?;
+        // If this fails, each later census says why. The other tenants are served meanwhile.
+        let _ = tenant.refresh();
+        Ok(lock(&self.tenants).entry(name.into()).or_insert(tenant.into()).clone())
+    }
+}
