@@ -83,6 +83,9 @@ pub trait Observer: Sync {
 
     fn warn(&self, text: &str);
 
+    /// A RUN has begun, which this can end.
+    fn running(&self, _: firesteel_engine::SessionInput) {}
+
     /// `command` has failed in `workshop`, which lasts until this returns.
     fn inspect(&self, work: usize, workshop: &Workshop<'_>, command: Command) -> Result<()>;
 }

@@ -127,10 +127,14 @@ impl Job {
     pub fn enforce_deadline(&mut self) {
         if self.deadline.take_if(|deadline| *deadline <= Instant::now()).is_some() {
             self.timed_out = true;
-            // Root can leave its cgroup or remove it, so the process is also killed by number.
-            let _ = self.cgroup.kill();
-            children::signal(self.pid, libc::SIGKILL);
+            self.kill();
         }
+    }
+
+    fn kill(&self) {
+        // Root can leave its cgroup or remove it, so the process is also killed by number.
+        let _ = self.cgroup.kill();
+        children::signal(self.pid, libc::SIGKILL);
     }
 
     /// Notes the end of the process `pid`, and says whether that was this job's.
@@ -196,6 +200,7 @@ impl Job {
                 }
             }
             (Input::Signal(number), _) if self.exit.is_none() => children::signal(self.pid, number),
+            (Input::Kill, _) if self.exit.is_none() => self.kill(),
             (Input::Resize(size), Some(terminal)) => terminal.resize(size)?,
             (Input::Freeze, _) => self.freeze_asked = true,
             _ => {}

@@ -25,6 +25,7 @@ mod wishes;
 use std::collections::BTreeMap;
 use std::fs::File;
 use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, Mutex};
 use std::thread;
 use std::time::{Duration, SystemTime};
@@ -76,6 +77,7 @@ pub struct Platform {
     tenants: Mutex<BTreeMap<String, Arc<Tenant>>>,
     pub tokens: Tokens,
     pub signer: Signer,
+    is_stopping: AtomicBool,
     _only: File,
 }
 
@@ -103,7 +105,7 @@ impl Platform {
             signer: Signer::open(&folder)?,
             home: home.into(),
             tenants: Mutex::default(),
-            _only: only,
+            is_stopping: false.into(), _only: only,
             host,
             settings,
         }));
@@ -121,6 +123,18 @@ impl Platform {
             tenant.space.births.sync().and(tenant.tend_pools(platform))
         });
         Ok(platform)
+    }
+
+    /// Removes the VMs that are waiting in pools. Sandboxes run on.
+    pub fn stop(&self) -> Result<()> {
+        self.is_stopping.store(true, SeqCst);
+        while self.admission.pool_starts.load(SeqCst) > 0 {
+            thread::sleep(POOLS);
+        }
+        self.tenants().iter().try_for_each(|tenant| {
+            lock(&tenant.stocks).clear();
+            tenant.refresh().and(tenant.space.births.sync())
+        })
     }
 
     fn find_tenants(&self) -> Result<()> {

@@ -9,7 +9,6 @@ use firesteel_engine::{Command, Session, SessionInput, Stream};
 use firesteel_proto::agent::FailureKind::{Missing, Quota};
 use firesteel_proto::agent::{Exit, Input};
 use firesteel_proto::lock;
-use rustix::process::Signal;
 use tokio::sync::{Notify, Semaphore};
 
 use crate::Sandbox;
@@ -123,7 +122,7 @@ impl Sandbox {
         if let Some(input) = process.input() {
             // A guest that reads nothing must not hold the caller up.
             let _ = std::thread::Builder::new()
-                .spawn(move || input.send(Input::Signal(Signal::KILL.as_raw())));
+                .spawn(move || input.send(Input::Kill));
         }
     }
 }

@@ -124,7 +124,7 @@ impl Tenant {
             stock.ready.truncate(pool.size);
             let is_quiet = stock.leased.is_none_or(|time| time.elapsed() > QUIET)
                 || stock.ready.len() * 2 < pool.size;
-            let may_try = is_quiet
+            let may_try = is_quiet && !platform.is_stopping.load(SeqCst)
                 && stock.failure.as_ref().is_none_or(|(_, time, pause)| time.elapsed() > *pause);
             // A caller's own start goes first, so that a miss is no slower for the pool.
             let has_budget = || {

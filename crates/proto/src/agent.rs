@@ -162,6 +162,8 @@ pub enum Input<'a> {
     Freeze,
     /// From a client to the keeper: it is leaving on purpose, so stdin stays open.
     Detach,
+    /// Kills the process and all that it has started.
+    Kill,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -1,0 +1,155 @@
+//! The socket, the TCP listeners, and each connection to them.
+
+use std::convert::Infallible;
+use std::fs::{File, Permissions};
+use std::net::SocketAddr;
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::{FileTypeExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
+use std::{fmt, io};
+
+use anyhow::{Context, Result, ensure};
+use axum::Router;
+use axum::body::Body;
+use axum::response::IntoResponse;
+use hyper::service::service_fn;
+use hyper_util::rt::{TokioIo, TokioTimer};
+use rustix::net::sockopt;
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::net::{TcpListener, TcpStream, UnixListener, UnixStream};
+use tokio::signal::unix::{SignalKind, signal};
+use tokio::sync::Semaphore;
+use tokio_rustls::TlsAcceptor;
+use tower_service::Service;
+
+use crate::journal::say;
+use crate::{App, api, preview};
+
+/// For each listener.
+pub const MOST_CONNECTIONS: usize = 4096;
+/// For the handshake and for each request's head, and so also between two requests.
+const PATIENCE: Duration = Duration::from_secs(10);
+const LONGEST_HEAD: usize = 64 << 10;
+/// A peer that has acknowledged nothing for this long has gone.
+const SILENCE: Duration = Duration::from_secs(60);
+
+/// The URL of the first TCP listener.
+pub static FIRST_URL: OnceLock<String> = OnceLock::new();
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Peer {
+    /// On the socket, the server's own user or root.
+    Owner,
+    Other,
+    Tcp(SocketAddr),
+}
+
+impl fmt::Display for Peer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if let Self::Tcp(address) = self { address.fmt(f) } else { f.write_str("socket") }
+    }
+}
+
+/// A path to the same place that is short enough for a socket, while the file is open.
+pub fn short_path(path: &Path) -> io::Result<(PathBuf, File)> {
+    let path = std::path::absolute(path)?;
+    let folder = File::open(path.parent().unwrap_or(&path))?;
+    Ok((Path::new(&format!("/proc/self/fd/{}", folder.as_raw_fd())).join(path.file_name().unwrap_or_default()), folder))
+}
+
+async fn bind_socket(path: &Path) -> Result<UnixListener> {
+    let (short, _folder) = short_path(path)?;
+    if let Ok(found) = short.symlink_metadata() {
+        ensure!(found.file_type().is_socket() && UnixStream::connect(&short).await.is_err(), "it is in use");
+        std::fs::remove_file(&short)?;
+    }
+    let listener = UnixListener::bind(&short)?;
+    std::fs::set_permissions(&short, Permissions::from_mode(0o600))?;
+    Ok(listener)
+}
+
+pub fn tune(stream: &TcpStream) -> io::Result<()> {
+    stream.set_nodelay(true)?;
+    sockopt::set_socket_keepalive(stream, true)?;
+    sockopt::set_tcp_keepidle(stream, SILENCE / 2)?;
+    Ok(sockopt::set_tcp_keepintvl(stream, SILENCE / 18)?)
+}
+
+async fn converse(app: &'static App, router: Router, stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static, peer: Peer) {
+    let answer = service_fn(move |request: hyper::Request<hyper::body::Incoming>| {
+        let (mut request, mut router) = (request.map(Body::new), router.clone());
+        request.extensions_mut().insert(peer);
+        async move {
+            match preview::Address::of(app, &request) {
+                Some(address) => Ok::<_, Infallible>(preview::forward(app, address, request).await.into_response()),
+                None => router.call(request).await,
+            }
+        }
+    });
+    let mut http = hyper::server::conn::http1::Builder::new();
+    http.timer(TokioTimer::new()).header_read_timeout(PATIENCE).max_buf_size(4 * LONGEST_HEAD);
+    // What goes wrong here, the peer has done.
+    let _ = http.serve_connection(TokioIo::new(stream), answer).with_upgrades().await;
+}
+
+/// Gives each connection a task, and waits while there are too many.
+async fn accept_all<F: Future<Output = ()> + Send + 'static>(mut accept: impl AsyncFnMut() -> io::Result<F>) {
+    let seats = Arc::new(Semaphore::new(MOST_CONNECTIONS));
+    while let Ok(seat) = seats.clone().acquire_owned().await {
+        match accept().await {
+            Ok(work) => drop(tokio::spawn(async move { (work.await, drop(seat)) })),
+            Err(error) => {
+                say("error", &format!("cannot take a connection: {error}"));
+                tokio::time::sleep(Duration::from_millis(100)).await;
+            }
+        }
+    }
+}
+
+async fn serve_tcp(app: &'static App, router: Router, listener: TcpListener, tls: Option<TlsAcceptor>) {
+    accept_all(async move || {
+        let ((stream, address), router, tls) = (listener.accept().await?, router.clone(), tls.clone());
+        Ok(async move {
+            match (tune(&stream), tls) {
+                (Err(_), _) => {}
+                (_, None) => converse(app, router, stream, Peer::Tcp(address)).await,
+                (_, Some(tls)) => {
+                    if let Ok(Ok(stream)) = tokio::time::timeout(PATIENCE, tls.accept(stream)).await {
+                        converse(app, router, stream, Peer::Tcp(address)).await;
+                    }
+                }
+            }
+        })
+    })
+    .await;
+}
+
+async fn serve_socket(app: &'static App, router: Router, listener: UnixListener) {
+    accept_all(async move || {
+        let ((stream, _), own) = (listener.accept().await?, rustix::process::geteuid().as_raw());
+        let peer = if [own, 0].contains(&stream.peer_cred()?.uid()) { Peer::Owner } else { Peer::Other };
+        Ok(converse(app, router.clone(), stream, peer))
+    })
+    .await;
+}
+
+pub async fn run(app: &'static App, tls: Option<TlsAcceptor>) -> Result<()> {
+    let (router, path, mut urls) = (api::router(app)?, &app.config.socket, Vec::new());
+    let [mut interrupt, mut terminate] = [signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?];
+    for address in &app.config.listen {
+        let listener = TcpListener::bind(address).await.with_context(|| format!("cannot listen on {address}"))?;
+        urls.push(format!("{}://{}", if tls.is_some() { "https" } else { "http" }, listener.local_addr()?));
+        FIRST_URL.get_or_init(|| urls[0].clone());
+        tokio::spawn(serve_tcp(app, router.clone(), listener, tls.clone()));
+    }
+    tokio::spawn(serve_socket(app, router, bind_socket(path).await.with_context(|| format!("cannot listen on {}", path.display()))?));
+    urls.push(format!("unix://{}", path.display()));
+    say("info", &format!("listening on {}", urls.join(" ")));
+    tokio::select! {
+        _ = interrupt.recv() => {}
+        _ = terminate.recv() => {}
+    }
+    Ok(fs_err::remove_file(path)?)
+}
