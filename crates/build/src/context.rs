@@ -77,8 +77,12 @@ impl Context {
                 .with_context(|| format!("cannot download {given}"))?;
             return Self::of_stream(store, body);
         }
-        ensure!(Path::new(given).is_dir(), "{given} is no folder, and no URL of a git repository");
-        Ok(Self { place: Place::Folder(given.into()), text: None })
+        Self::of_folder(given.as_ref())
+    }
+
+    pub fn of_folder(path: &Path) -> Result<Self> {
+        ensure!(path.is_dir(), "{} is no folder, and no URL of a git repository", path.display());
+        Ok(Self { place: Place::Folder(path.into()), text: None })
     }
 
     /// The URL is anything that git takes.

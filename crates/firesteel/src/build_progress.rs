@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, VecDeque};
 use std::io::{self, IsTerminal};
+use std::path::Path;
 use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
@@ -68,6 +69,17 @@ pub fn build(
         options,
         &Display::new(manner, options),
     )
+}
+
+/// Builds a Dockerfile of this machine, here or on the server.
+pub fn build_file(context: Option<String>, file: &Path, options: Options) -> Result<Image> {
+    let context =
+        &context.unwrap_or(Path::new(".").join(file).with_file_name("").display().to_string());
+    if let Some(server) = crate::target::server() {
+        return crate::remote::build(server, context, file.to_str(), options, Manner::default());
+    }
+    let (store, recipe) = (crate::images::store()?, Recipe::open(file)?);
+    build(&store, Context::open(&store, context, &options)?, &recipe, &options, Manner::default())
 }
 
 /// A stranger's output must not steer the terminal.

@@ -3,9 +3,7 @@
 use std::path::PathBuf;
 
 use anyhow::Result;
-use firesteel_build::{Context, Recipe};
 use firesteel_engine::VmSpec;
-use firesteel_image::Store;
 
 use crate::build_flags::InputFlags;
 use crate::vm_flags::VmFlags;
@@ -26,26 +24,15 @@ pub struct ImageChoice {
 }
 
 impl ImageChoice {
-    pub fn spec(&self, store: &Store, vm: &VmFlags) -> Result<VmSpec> {
+    pub fn spec(&self, vm: &VmFlags) -> Result<VmSpec> {
         let Some(file) = &self.dockerfile else {
             anyhow::ensure!(self.inputs.is_empty(), "the flags for a build need --dockerfile");
-            return vm.spec(
-                &self.words[0],
-                vm.find_image(store, &self.words[0])?,
-                &self.words[1..],
-            );
+            return vm.spec(&self.words[0], vm.find_image(&self.words[0])?, &self.words[1..]);
         };
-        let (recipe, options) = (Recipe::open(file)?, self.inputs.over(vm.build_options()?)?);
-        let folder = self
-            .context
-            .clone()
-            .unwrap_or(PathBuf::from(".").join(file).with_file_name("").display().to_string());
-        let image = crate::build_progress::build(
-            store,
-            Context::open(store, &folder, &options)?,
-            &recipe,
-            &options,
-            Default::default(),
+        let image = crate::build_progress::build_file(
+            self.context.clone(),
+            file,
+            self.inputs.over(vm.build_options()?)?,
         )?;
         vm.spec(&image.id.short(), image, &self.words)
     }

@@ -5,12 +5,23 @@ use std::io::{self, IsTerminal};
 use std::sync::Mutex;
 
 use anyhow::Result;
-use firesteel_image::{Digest, Event, Progress, Store};
+use firesteel_image::{Digest, Event, Hold, Progress, Store};
 use firesteel_proto::ByteSize;
 use indicatif::{MultiProgress, ProgressBar, ProgressStyle};
 
+use crate::target;
+
 pub fn store() -> Result<Store> {
-    Store::open(firesteel_host::home()?.join("images"))
+    target::require_here()?;
+    Store::open(firesteel_host::tenant_folder(
+        &firesteel_host::home()?.join("images"),
+        target::tenant(),
+    ))
+}
+
+/// Keeps this machine's images from being removed. A server's are not held.
+pub fn hold() -> Result<Option<Hold>> {
+    target::server().is_none().then(|| store()?.hold()).transpose()
 }
 
 /// Runs a job with a bar on stderr for each layer in work, or with plain lines if that is piped.

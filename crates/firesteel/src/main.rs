@@ -5,6 +5,7 @@ mod build_progress;
 mod commands;
 mod copy_flags;
 mod environment;
+mod grant_flags;
 mod health_flags;
 mod image_choice;
 mod images;
@@ -16,19 +17,20 @@ mod network_flags;
 mod outcome;
 mod process_flags;
 mod rate_flags;
+mod remote;
 mod signals;
 mod stdio;
 mod storage_flags;
 mod table;
+mod target;
 mod vm_flags;
 
 use std::env;
 use std::process::ExitCode;
 
-use anyhow::Result;
-use firesteel_engine::Engine;
-use firesteel_host::Host;
 use firesteel_proto::agent::FailureKind;
+
+use crate::target::engine;
 
 fn main() -> ExitCode {
     let first = env::args_os().nth(1).unwrap_or_default();
@@ -50,9 +52,4 @@ fn main() -> ExitCode {
         eprintln!("firesteel: {error:#}");
         ExitCode::FAILURE
     })
-}
-
-fn engine() -> Result<Engine> {
-    let host = Host::detect(&firesteel_host::home()?)?;
-    Ok(Engine::new(host.with_notice(|line| eprintln!("firesteel: {line}"))))
 }

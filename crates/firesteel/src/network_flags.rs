@@ -79,7 +79,7 @@ pub struct OwnFlags {
 }
 
 #[derive(clap::Args)]
-struct RuleFlags {
+pub struct RuleFlags {
     /// Close the internet but for this HOST, *.DOMAIN or CIDR, each with an optional :PORT
     #[arg(long, value_name = "RULE", value_delimiter = ',', value_parser = rule)]
     allow_only: Vec<Rule>,
@@ -110,7 +110,7 @@ fn rule(text: &str) -> Result<Rule> {
 }
 
 impl RuleFlags {
-    fn policy(&self) -> Policy {
+    pub fn policy(&self) -> Policy {
         let Self { allow_only, allow_private, deny } = self;
         let [allow_only, allow_private, deny] = [allow_only, allow_private, deny].map(Vec::clone);
         Policy { allow_only, allow_private, deny }
@@ -164,7 +164,10 @@ impl NetworkFlags {
 
 impl OutlookFlags {
     pub fn spec(&self, mode: NetMode) -> NetSpec {
-        let search = match self.dns_search.is_empty() && mode != NetMode::None {
+        let search = match self.dns_search.is_empty()
+            && mode != NetMode::None
+            && crate::target::server().is_none()
+        {
             true => firesteel_net::gateway::search_domains(),
             false => self.dns_search.iter().filter(|domain| *domain != ".").cloned().collect(),
         };

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use anyhow::{Context, Result, ensure};
 use firesteel_build::Options;
 use firesteel_engine::{Command, NetMode, Rates, Restart, VmSpec, spelling};
-use firesteel_image::{Image, Settings, Store};
+use firesteel_image::{Image, Settings};
 use firesteel_proto::ByteSize;
 
 use crate::commands::pull;
@@ -16,6 +16,7 @@ use crate::mount_flags::MountFlags;
 use crate::network_flags::NetworkFlags;
 use crate::process_flags::ProcessFlags;
 use crate::rate_flags::RateFlags;
+use crate::{images, remote, target};
 
 #[derive(clap::Args)]
 pub struct VmFlags {
@@ -85,7 +86,16 @@ enum Pull {
 }
 
 impl VmFlags {
-    pub fn find_image(&self, store: &Store, name: &str) -> Result<Image> {
+    pub fn find_image(&self, name: &str) -> Result<Image> {
+        let store = &match (target::server(), self.pull) {
+            (Some(server), Pull::Never) => return remote::find(server, name),
+            // A token that may not pull can still run what is there.
+            (Some(server), Pull::Missing) => {
+                return remote::find(server, name).or_else(|_| remote::pull(server, name, true));
+            }
+            (Some(server), Pull::Always) => return remote::pull(server, name, false),
+            (None, _) => images::store()?,
+        };
         match (self.pull, store.find(name)?) {
             (Pull::Always, _) | (Pull::Missing, None) => pull::with_progress(store, name),
             (_, found) => found.with_context(|| {

@@ -105,7 +105,8 @@ impl Platform {
             signer: Signer::open(&folder)?,
             home: home.into(),
             tenants: Mutex::default(),
-            is_stopping: false.into(), _only: only,
+            is_stopping: false.into(),
+            _only: only,
             host,
             settings,
         }));

@@ -27,8 +27,8 @@ impl Document for Pool {
 pub struct PoolStatus {
     pub template: String,
     pub size: usize,
-    /// How many VMs are waiting.
-    pub ready: usize,
+    /// How many VMs are waiting. Only a server knows.
+    pub ready: Option<usize>,
     /// Why the last start has failed.
     pub error: Option<String>,
 }
@@ -58,7 +58,12 @@ impl Space {
             .pools
             .all()?
             .into_iter()
-            .map(|Pool { template, size, .. }| PoolStatus { template, size, ready: 0, error: None })
+            .map(|Pool { template, size, .. }| PoolStatus {
+                template,
+                size,
+                ready: None,
+                error: None,
+            })
             .collect())
     }
 }

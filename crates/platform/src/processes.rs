@@ -49,7 +49,7 @@ pub struct Process {
     pub has_stdin: bool,
     pub has_terminal: bool,
     /// One writer of stdin at a time.
-    pub turn: Semaphore,
+    pub turn: Arc<Semaphore>,
     /// Until it has ended.
     input: Mutex<Option<SessionInput>>,
     state: Mutex<State>,
@@ -104,7 +104,7 @@ impl Sandbox {
             command: command.argv.clone(),
             has_stdin: command.stdin,
             has_terminal: command.terminal,
-            turn: Semaphore::new(1),
+            turn: Semaphore::new(1).into(),
             input: Some(session.input()).into(),
             state: Mutex::default(),
             news: Notify::new(),
@@ -121,8 +121,7 @@ impl Sandbox {
         lock(&self.processes).remove(&process.id);
         if let Some(input) = process.input() {
             // A guest that reads nothing must not hold the caller up.
-            let _ = std::thread::Builder::new()
-                .spawn(move || input.send(Input::Kill));
+            let _ = std::thread::Builder::new().spawn(move || input.send(Input::Kill));
         }
     }
 }

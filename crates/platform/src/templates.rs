@@ -79,7 +79,10 @@ fn quoted(text: &str) -> Result<String> {
 
 impl Definition {
     fn complete(mut self, name: &str) -> Result<Self> {
-        ensure!(self.ready_seconds.is_none_or(|it| it <= 3600), Invalid.saying("a template has at most an hour to be ready"));
+        ensure!(
+            self.ready_seconds.is_none_or(|it| it <= 3600),
+            Invalid.saying("a template has at most an hour to be ready")
+        );
         let sources = [&self.image, &self.dockerfile, &self.from].into_iter().flatten().count();
         ensure!(
             sources <= 1,

@@ -60,9 +60,11 @@ impl Tenant {
     pub fn pools(&self) -> Result<Vec<PoolStatus>> {
         let (mut all, stocks) = (self.space.pools()?, lock(&self.stocks));
         for pool in &mut all {
-            let Some(stock) = stocks.get(&pool.template) else { continue };
-            pool.ready = stock.ready.iter().filter(|it| it.watch.is_alive()).count();
-            pool.error = stock.failure.as_ref().map(|it| it.0.clone());
+            let stock = stocks.get(&pool.template);
+            pool.ready = Some(
+                stock.iter().flat_map(|it| &it.ready).filter(|it| it.watch.is_alive()).count(),
+            );
+            pool.error = stock.and_then(|it| Some(it.failure.as_ref()?.0.clone()));
         }
         Ok(all)
     }
@@ -124,7 +126,8 @@ impl Tenant {
             stock.ready.truncate(pool.size);
             let is_quiet = stock.leased.is_none_or(|time| time.elapsed() > QUIET)
                 || stock.ready.len() * 2 < pool.size;
-            let may_try = is_quiet && !platform.is_stopping.load(SeqCst)
+            let may_try = is_quiet
+                && !platform.is_stopping.load(SeqCst)
                 && stock.failure.as_ref().is_none_or(|(_, time, pause)| time.elapsed() > *pause);
             // A caller's own start goes first, so that a miss is no slower for the pool.
             let has_budget = || {

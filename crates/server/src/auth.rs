@@ -39,8 +39,14 @@ pub struct Pass {
 
 impl Seats {
     pub fn take(&self, tenant: &str, for_preview: bool) -> Answer<OwnedSemaphorePermit> {
-        let seats = lock(&self.0).entry((tenant.into(), for_preview)).or_insert_with(|| Semaphore::new(MOST_AT_ONCE).into()).clone();
-        seats.try_acquire_owned().map_err(|_| Code::TooManyRequests.saying(format_args!("a tenant has at most {MOST_AT_ONCE} requests at once")))
+        let seats = lock(&self.0)
+            .entry((tenant.into(), for_preview))
+            .or_insert_with(|| Semaphore::new(MOST_AT_ONCE).into())
+            .clone();
+        seats.try_acquire_owned().map_err(|_| {
+            Code::TooManyRequests
+                .saying(format_args!("a tenant has at most {MOST_AT_ONCE} requests at once"))
+        })
     }
 }
 
@@ -50,7 +56,12 @@ impl Pass {
         let Some(secret) = &self.secret else { return std::future::pending().await };
         loop {
             tokio::time::sleep(BETWEEN_CHECKS).await;
-            if app.platform.tokens.find(secret).is_ok_and(|found| found.is_none_or(|it| it.has_expired())) {
+            if app
+                .platform
+                .tokens
+                .find(secret)
+                .is_ok_and(|found| found.is_none_or(|it| it.has_expired()))
+            {
                 return;
             }
         }
@@ -77,19 +88,33 @@ fn bearer(headers: &HeaderMap) -> Option<&str> {
 
 async fn identify(app: &'static App, headers: &HeaderMap, peer: Peer) -> Answer<(Caller, Pass)> {
     let secret = bearer(headers);
-    let (token, tenant, grant) = match secret.map(|secret| app.platform.tokens.find(secret)).transpose()? {
-        None if peer == Peer::Owner && !headers.contains_key(header::AUTHORIZATION) => (None, LOCAL_TENANT.into(), app.config.grant.clone()),
-        None => return Err(Code::Unauthorized.saying("this needs `Authorization: Bearer TOKEN`; `firesteel token create` makes one")),
-        Some(None) => return Err(Code::Unauthorized.saying("the token is unknown, or has been revoked")),
-        Some(Some(token)) if token.has_expired() => return Err(Code::Expired.saying("the token has expired")),
-        Some(Some(token)) => (Some(token.name), token.tenant, token.grant),
-    };
+    let (token, tenant, grant) =
+        match secret.map(|secret| app.platform.tokens.find(secret)).transpose()? {
+            None if peer == Peer::Owner && !headers.contains_key(header::AUTHORIZATION) => {
+                (None, LOCAL_TENANT.into(), app.config.grant.clone())
+            }
+            None => {
+                return Err(Code::Unauthorized.saying(
+                    "this needs `Authorization: Bearer TOKEN`; `firesteel token create` makes one",
+                ));
+            }
+            Some(None) => {
+                return Err(Code::Unauthorized.saying("the token is unknown, or has been revoked"));
+            }
+            Some(Some(token)) if token.has_expired() => {
+                return Err(Code::Expired.saying("the token has expired"));
+            }
+            Some(Some(token)) => (Some(token.name), token.tenant, token.grant),
+        };
     let _seat = app.seats.take(&tenant, false)?.into();
     let tenant = match app.platform.known_tenant(&tenant) {
         Some(known) => known,
         None => blocking(move || app.platform.tenant(&tenant)).await?,
     };
-    Ok((Caller::new(app.platform, tenant, grant), Pass { token, secret: secret.map(String::from), _seat }))
+    Ok((
+        Caller::new(app.platform, tenant, grant),
+        Pass { token, secret: secret.map(String::from), _seat },
+    ))
 }
 
 /// A stream ends with an error when its token lapses, so that what is cut short does not pass for whole.
@@ -104,12 +129,26 @@ fn until_lapsed(app: &'static App, pass: Pass, body: Body) -> Body {
     }))
 }
 
-pub async fn admit(State(app): Shared, route: MatchedPath, mut request: Request, next: Next) -> Response {
-    let (began, peer) = (Instant::now(), request.extensions().get().copied().unwrap_or(Peer::Other));
+pub async fn admit(
+    State(app): Shared,
+    route: MatchedPath,
+    mut request: Request,
+    next: Next,
+) -> Response {
+    let (began, peer) =
+        (Instant::now(), request.extensions().get().copied().unwrap_or(Peer::Other));
     let (method, uri) = (request.method().clone(), request.uri().clone());
-    let (scope, identity) = (scope_of(&method, route.as_str()), identify(app, request.headers(), peer).await);
+    let (scope, identity) =
+        (scope_of(&method, route.as_str()), identify(app, request.headers(), peer).await);
     // It is written even if the caller goes away first.
-    let mut entry = Entry::new(app, peer, identity.as_ref().ok(), method.as_str(), uri.path(), scope != Scope::Read && scope != Scope::Metrics);
+    let mut entry = Entry::new(
+        app,
+        peer,
+        identity.as_ref().ok(),
+        method.as_str(),
+        uri.path(),
+        scope != Scope::Read && scope != Scope::Metrics,
+    );
     let response = match identity.and_then(|it| Ok(it.0.grant.require(scope).map(|()| it)?)) {
         Err(error) => error.into_response(),
         Ok((caller, pass)) => {

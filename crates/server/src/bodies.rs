@@ -36,26 +36,35 @@ impl Drop for HangUp {
 
 /// A request's body, for a thread that may wait.
 pub fn upload(body: Body, most: ByteSize) -> Answer<impl Read + Send + 'static> {
-    let too_large = move || Code::TooLarge.saying(format_args!("this server takes uploads of at most {most}"));
+    let too_large =
+        move || Code::TooLarge.saying(format_args!("this server takes uploads of at most {most}"));
     if body.size_hint().lower() > most.0 {
         return Err(too_large());
     }
-    let chunks = stream::try_unfold((body.into_data_stream(), 0), move |(mut body, count)| async move {
-        match tokio::time::timeout(SILENCE, body.next()).await {
-            Ok(None) => Ok(None),
-            Ok(Some(Ok(chunk))) => match count + chunk.len() as u64 {
-                count if count > most.0 => Err(too_large()),
-                count => Ok(Some((chunk, (body, count)))),
-            },
-            Ok(Some(Err(error))) => Err(Code::InvalidRequest.saying(format_args!("cannot read the body: {error}"))),
-            Err(_) => Err(Code::TooSlow.saying("nothing of the body has come for 30 seconds")),
-        }
-    });
-    Ok(SyncIoBridge::new(StreamReader::new(Box::pin(chunks.map(|it| it.map_err(io::Error::other))))))
+    let chunks =
+        stream::try_unfold((body.into_data_stream(), 0), move |(mut body, count)| async move {
+            match tokio::time::timeout(SILENCE, body.next()).await {
+                Ok(None) => Ok(None),
+                Ok(Some(Ok(chunk))) => match count + chunk.len() as u64 {
+                    count if count > most.0 => Err(too_large()),
+                    count => Ok(Some((chunk, (body, count)))),
+                },
+                Ok(Some(Err(error))) => {
+                    Err(Code::InvalidRequest.saying(format_args!("cannot read the body: {error}")))
+                }
+                Err(_) => Err(Code::TooSlow.saying("nothing of the body has come for 30 seconds")),
+            }
+        });
+    Ok(SyncIoBridge::new(StreamReader::new(Box::pin(
+        chunks.map(|it| it.map_err(io::Error::other)),
+    ))))
 }
 
 /// What `work` sends, from a thread of its own. `keep` lives for as long as the stream does.
-pub fn produce<T: Send + 'static>(keep: impl Send + 'static, work: impl FnOnce(&mpsc::Sender<T>) + Send + 'static) -> impl Stream<Item = T> + Send + Unpin {
+pub fn produce<T: Send + 'static>(
+    keep: impl Send + 'static,
+    work: impl FnOnce(&mpsc::Sender<T>) + Send + 'static,
+) -> impl Stream<Item = T> + Send + Unpin {
     let (sender, mut items) = mpsc::channel(IN_FLIGHT);
     tokio::task::spawn_blocking(move || work(&sender));
     stream::poll_fn(move |context| {
@@ -68,7 +77,10 @@ struct Output<'a>(&'a mpsc::Sender<Answer<Bytes>>);
 
 impl Write for Output<'_> {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        self.0.blocking_send(Ok(Bytes::copy_from_slice(bytes))).map(|()| bytes.len()).or(Err(io::ErrorKind::BrokenPipe.into()))
+        self.0
+            .blocking_send(Ok(Bytes::copy_from_slice(bytes)))
+            .map(|()| bytes.len())
+            .or(Err(io::ErrorKind::BrokenPipe.into()))
     }
 
     /// The response begins, even if nothing has been written.
@@ -78,7 +90,10 @@ impl Write for Output<'_> {
 }
 
 /// What `work` writes, and then its error if it has one.
-pub fn written(keep: impl Send + 'static, work: impl FnOnce(&mut dyn Write) -> anyhow::Result<()> + Send + 'static) -> impl Stream<Item = Answer<Bytes>> + Send + Unpin {
+pub fn written(
+    keep: impl Send + 'static,
+    work: impl FnOnce(&mut dyn Write) -> anyhow::Result<()> + Send + 'static,
+) -> impl Stream<Item = Answer<Bytes>> + Send + Unpin {
     produce(keep, |sender| {
         if let Err(error) = work(&mut Output(sender)) {
             let _ = sender.blocking_send(Err(ApiError::from(error)));
@@ -87,14 +102,22 @@ pub fn written(keep: impl Send + 'static, work: impl FnOnce(&mut dyn Write) -> a
 }
 
 /// An error before the first byte is the answer. A later one cuts the response short, visibly.
-pub async fn download(keep: impl Send + 'static, work: impl FnOnce(&mut dyn Write) -> anyhow::Result<()> + Send + 'static) -> Answer<Response> {
+pub async fn download(
+    keep: impl Send + 'static,
+    work: impl FnOnce(&mut dyn Write) -> anyhow::Result<()> + Send + 'static,
+) -> Answer<Response> {
     let mut chunks = written(keep, work);
     let first = chunks.next().await.transpose()?;
-    Ok(([(CONTENT_TYPE, "application/octet-stream")], Body::from_stream(stream::iter(first.map(Ok)).chain(chunks))).into_response())
+    Ok((
+        [(CONTENT_TYPE, "application/octet-stream")],
+        Body::from_stream(stream::iter(first.map(Ok)).chain(chunks)),
+    )
+        .into_response())
 }
 
-pub fn event(name: &str, data: &impl Serialize) -> Event {
-    Event::default().event(name).json_data(data).expect("it has only strings for keys")
+/// Its type is in its data, so that a browser's `onmessage` gets each.
+pub fn event(data: &impl Serialize) -> Event {
+    Event::default().json_data(data).expect("it has only strings for keys")
 }
 
 pub fn events(events: impl Stream<Item = Event> + Send + 'static) -> Response {

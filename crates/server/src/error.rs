@@ -47,7 +47,11 @@ pub struct ApiError {
 
 impl Code {
     pub fn saying(self, message: impl ToString) -> ApiError {
-        ApiError { code: self, message: message.to_string(), retryable: matches!(self, Self::NoCapacity | Self::TooManyRequests) }
+        ApiError {
+            code: self,
+            message: message.to_string(),
+            retryable: matches!(self, Self::NoCapacity | Self::TooManyRequests),
+        }
     }
 
     fn status(self) -> StatusCode {
@@ -60,7 +64,9 @@ impl Code {
             Self::TooSlow => StatusCode::REQUEST_TIMEOUT,
             Self::NameTaken | Self::WrongState | Self::KeyReused => StatusCode::CONFLICT,
             Self::TooLarge => StatusCode::PAYLOAD_TOO_LARGE,
-            Self::CommandNotFound | Self::CommandNotExecutable | Self::Failed => StatusCode::UNPROCESSABLE_ENTITY,
+            Self::CommandNotFound | Self::CommandNotExecutable | Self::Failed => {
+                StatusCode::UNPROCESSABLE_ENTITY
+            }
             Self::TooManyRequests => StatusCode::TOO_MANY_REQUESTS,
             Self::Internal => StatusCode::INTERNAL_SERVER_ERROR,
             Self::BadGateway => StatusCode::BAD_GATEWAY,
@@ -88,15 +94,21 @@ impl From<anyhow::Error> for ApiError {
     fn from(error: anyhow::Error) -> Self {
         let cause = error.chain().find_map(|cause| cause.downcast_ref::<io::Error>());
         // That of a request's own body comes by way of a reader.
-        if let Some(own) = error.downcast_ref::<Self>().or_else(|| cause?.get_ref()?.downcast_ref()) {
+        if let Some(own) = error.downcast_ref::<Self>().or_else(|| cause?.get_ref()?.downcast_ref())
+        {
             return own.clone();
         }
         let usual = match cause.and_then(Errno::from_io_error) {
-            Some(Errno::NOSPC | Errno::DQUOT | Errno::MFILE | Errno::NFILE | Errno::NOMEM) => Code::NoCapacity,
+            Some(Errno::NOSPC | Errno::DQUOT | Errno::MFILE | Errno::NFILE | Errno::NOMEM) => {
+                Code::NoCapacity
+            }
             Some(Errno::IO | Errno::ROFS) => Code::Internal,
             _ => Code::Failed,
         };
-        error.downcast_ref().map_or(usual, Code::of).saying(format_args!("{:.8000}", format!("{error:#}")))
+        error
+            .downcast_ref()
+            .map_or(usual, Code::of)
+            .saying(format_args!("{:.8000}", format!("{error:#}")))
     }
 }
 
@@ -115,7 +127,9 @@ impl IntoResponse for ApiError {
             response.headers_mut().insert(header::RETRY_AFTER, HeaderValue::from(1));
         }
         if response.status() == StatusCode::UNAUTHORIZED {
-            response.headers_mut().insert(header::WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"));
+            response
+                .headers_mut()
+                .insert(header::WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"));
         }
         response.extensions_mut().insert(self.code);
         response
@@ -123,6 +137,8 @@ impl IntoResponse for ApiError {
 }
 
 /// Does work that waits on a thread of its own. If the caller has gone, its result is dropped there.
-pub async fn blocking<T: Send + 'static>(work: impl FnOnce() -> anyhow::Result<T> + Send + 'static) -> Answer<T> {
+pub async fn blocking<T: Send + 'static>(
+    work: impl FnOnce() -> anyhow::Result<T> + Send + 'static,
+) -> Answer<T> {
     Ok(tokio::task::spawn_blocking(work).await.map_err(|error| Code::Internal.saying(error))??)
 }

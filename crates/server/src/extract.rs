@@ -38,7 +38,9 @@ pub async fn small_body(body: Body) -> Answer<Bytes> {
     match tokio::time::timeout(JSON_TIME, Limited::new(body, LONGEST_JSON).collect()).await {
         Ok(Ok(whole)) => Ok(whole.to_bytes()),
         Ok(Err(error)) if error.is::<LengthLimitError>() => Err(too_large()),
-        Ok(Err(error)) => Err(Code::InvalidRequest.saying(format_args!("cannot read the body: {error}"))),
+        Ok(Err(error)) => {
+            Err(Code::InvalidRequest.saying(format_args!("cannot read the body: {error}")))
+        }
         Err(_) => Err(Code::TooSlow.saying("this request's body must come within 10 seconds")),
     }
 }
@@ -48,14 +50,22 @@ impl<S: Sync, T: DeserializeOwned> FromRequest<S> for Input<T> {
 
     async fn from_request(request: Request, _: &S) -> Answer<Self> {
         let bytes = small_body(request.into_body()).await?;
-        let text = if bytes.is_empty() { b"{}" } else { bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes) };
-        let invalid = |error: &dyn std::fmt::Display| Code::InvalidRequest.saying(format_args!("the body is not as it should be: {:.500}", error.to_string()));
+        let text = if bytes.is_empty() {
+            b"{}"
+        } else {
+            bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes)
+        };
+        let invalid = |error: &dyn std::fmt::Display| {
+            Code::InvalidRequest
+                .saying(format_args!("the body is not as it should be: {:.500}", error.to_string()))
+        };
         // Serde would take an array for the fields in their order.
         if !text.trim_ascii_start().starts_with(b"{") {
             return Err(invalid(&"it is no JSON object"));
         }
         let mut parser = serde_json::Deserializer::from_slice(text);
-        let value = serde_path_to_error::deserialize(&mut parser).map_err(|error| invalid(&error))?;
+        let value =
+            serde_path_to_error::deserialize(&mut parser).map_err(|error| invalid(&error))?;
         parser.end().map(|()| Self(value)).map_err(|error| invalid(&error))
     }
 }
@@ -65,7 +75,9 @@ impl<S: Sync, T: DeserializeOwned> FromRequestParts<S> for Query<T> {
 
     async fn from_request_parts(parts: &mut Parts, _: &S) -> Answer<Self> {
         let parsed = serde_urlencoded::from_str(parts.uri.query().unwrap_or_default());
-        parsed.map(Self).map_err(|error| Code::InvalidRequest.saying(format_args!("the query is not as it should be: {error}")))
+        parsed.map(Self).map_err(|error| {
+            Code::InvalidRequest.saying(format_args!("the query is not as it should be: {error}"))
+        })
     }
 }
 
@@ -75,7 +87,9 @@ fn caller(parts: &Parts) -> Answer<Caller> {
 
 async fn segment(parts: &mut Parts, key: &str) -> Answer<String> {
     let all = Path::<HashMap<String, String>>::from_request_parts(parts, &()).await;
-    all.ok().and_then(|mut all| all.remove(key)).ok_or_else(|| Code::InvalidRequest.saying("the path is not UTF-8"))
+    all.ok()
+        .and_then(|mut all| all.remove(key))
+        .ok_or_else(|| Code::InvalidRequest.saying("the path is not UTF-8"))
 }
 
 impl<S: Sync> FromRequestParts<S> for Who {

@@ -46,7 +46,9 @@ impl Replays {
         let kept = &mut *lock(&self.0);
         kept.size += size + OVERHEAD;
         kept.order.push_back((key, Instant::now(), size + OVERHEAD));
-        while let Some((key, _, size)) = kept.order.pop_front_if(|it| kept.size > KEPT_BYTES || it.1.elapsed() > KEPT_FOR) {
+        while let Some((key, _, size)) =
+            kept.order.pop_front_if(|it| kept.size > KEPT_BYTES || it.1.elapsed() > KEPT_FOR)
+        {
             kept.slots.remove(&key);
             kept.size -= size;
         }
@@ -62,10 +64,20 @@ pub fn reused() -> ApiError {
     Code::KeyReused.saying("this idempotency key has come with another request")
 }
 
-pub async fn replay(State(app): Shared, route: MatchedPath, Who(caller): Who, request: Request, next: Next) -> Answer<Response> {
-    let Some(key) = request.headers().get(HEADER).filter(|_| request.method() == Method::POST) else { return Ok(next.run(request).await) };
+pub async fn replay(
+    State(app): Shared,
+    route: MatchedPath,
+    Who(caller): Who,
+    request: Request,
+    next: Next,
+) -> Answer<Response> {
+    let Some(key) = request.headers().get(HEADER).filter(|_| request.method() == Method::POST)
+    else {
+        return Ok(next.run(request).await);
+    };
     if !takes_key(route.as_str()) || !(1..=255).contains(&key.len()) {
-        return Err(Code::InvalidRequest.saying("an idempotency key has 1 to 255 bytes, and is not for uploads or streams"));
+        return Err(Code::InvalidRequest
+            .saying("an idempotency key has 1 to 255 bytes, and is not for uploads or streams"));
     }
     let key = Digest::of(&[caller.tenant.name.as_bytes(), b" ", key.as_bytes()].concat()).hex();
     let (mut parts, body) = request.into_parts();
@@ -76,10 +88,16 @@ pub async fn replay(State(app): Shared, route: MatchedPath, Who(caller): Who, re
     let task = tokio::spawn(async move {
         let mut slot = app.replays.slot(&key).lock_owned().await;
         if let Some((first, head, body)) = &*slot {
-            return if *first == hash { Ok(Response::from_parts(head.clone(), body.clone().into())) } else { Err(reused()) };
+            return if *first == hash {
+                Ok(Response::from_parts(head.clone(), body.clone().into()))
+            } else {
+                Err(reused())
+            };
         }
         let (head, body) = next.run(Request::from_parts(parts, body.into())).await.into_parts();
-        let body = axum::body::to_bytes(body, usize::MAX).await.map_err(|error| Code::Internal.saying(error))?;
+        let body = axum::body::to_bytes(body, usize::MAX)
+            .await
+            .map_err(|error| Code::Internal.saying(error))?;
         *slot = head.status.is_success().then(|| (hash, head.clone(), body.clone()));
         app.replays.settle(key, body.len());
         Ok(Response::from_parts(head, Body::from(body)))

@@ -61,7 +61,9 @@ fn now() -> String {
 }
 
 pub fn say(level: &str, message: &str) {
-    let _ = io::stderr().write_all(format!("{}\n", json!({ "time": now(), "level": level, "message": message })).as_bytes());
+    let _ = io::stderr().write_all(
+        format!("{}\n", json!({ "time": now(), "level": level, "message": message })).as_bytes(),
+    );
 }
 
 pub fn complain(error: &anyhow::Error) {
@@ -75,7 +77,12 @@ fn append_to(path: &Path) -> io::Result<(File, u64)> {
 
 impl Journal {
     pub fn open(path: PathBuf) -> Result<Self> {
-        Ok(Self { audit: append_to(&path).with_context(|| format!("cannot open {}", path.display()))?.into(), path })
+        Ok(Self {
+            audit: append_to(&path)
+                .with_context(|| format!("cannot open {}", path.display()))?
+                .into(),
+            path,
+        })
     }
 
     fn audit(&self, line: &[u8]) -> io::Result<()> {
@@ -91,14 +98,38 @@ impl Journal {
 }
 
 impl Entry {
-    pub fn new(app: &'static App, peer: Peer, who: Option<&(Caller, Pass)>, method: &str, path: &str, is_audited: bool) -> Self {
-        let (tenant, token) = (who.map(|it| it.0.tenant.name.clone()), who.and_then(|it| it.1.token.clone()));
-        let (time, peer, method, path) = (now(), peer.to_string(), format!("{method:.40}"), format!("{path:.300}"));
-        Self { app, began: Instant::now(), is_audited, time, peer, tenant, token, method, path, status: None, error: None, made: None, microseconds: 0 }
+    pub fn new(
+        app: &'static App,
+        peer: Peer,
+        who: Option<&(Caller, Pass)>,
+        method: &str,
+        path: &str,
+        is_audited: bool,
+    ) -> Self {
+        let (tenant, token) =
+            (who.map(|it| it.0.tenant.name.clone()), who.and_then(|it| it.1.token.clone()));
+        let (time, peer, method, path) =
+            (now(), peer.to_string(), format!("{method:.40}"), format!("{path:.300}"));
+        Self {
+            app,
+            began: Instant::now(),
+            is_audited,
+            time,
+            peer,
+            tenant,
+            token,
+            method,
+            path,
+            status: None,
+            error: None,
+            made: None,
+            microseconds: 0,
+        }
     }
 
     pub fn ended(&mut self, response: &Response) {
-        (self.status, self.error) = (Some(response.status().as_u16()), response.extensions().get().copied());
+        (self.status, self.error) =
+            (Some(response.status().as_u16()), response.extensions().get().copied());
         self.made = response.extensions().get().map(|Made(id)| id.clone());
     }
 }
@@ -110,7 +141,8 @@ impl Drop for Entry {
         line.push(b'\n');
         let _ = io::stderr().write_all(&line);
         // Callers with no token could otherwise push all else out of the audit log.
-        let is_wanted = self.tenant.is_some() && (self.is_audited || self.error == Some(Code::Forbidden));
+        let is_wanted =
+            self.tenant.is_some() && (self.is_audited || self.error == Some(Code::Forbidden));
         if is_wanted && let Err(error) = self.app.journal.audit(&line) {
             say("error", &format!("cannot write the audit log: {error}"));
         }

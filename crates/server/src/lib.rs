@@ -61,20 +61,37 @@ type Shared = axum::extract::State<&'static App>;
 /// Returns at SIGINT or SIGTERM.
 pub fn serve(home: &Path, host: Host, config: Config, settings: Settings) -> Result<()> {
     for address in config.listen.iter().filter(|it| !it.ip().is_loopback()) {
-        ensure!(config.tls.is_some() || config.plain_http, "tokens would reach {address} in the clear; give --tls-cert and --tls-key, or --plain-http behind a proxy");
+        ensure!(
+            config.tls.is_some() || config.plain_http,
+            "tokens would reach {address} in the clear; give --tls-cert and --tls-key, or --plain-http behind a proxy"
+        );
     }
     config.grant.policy.check()?;
     let tls = config.tls.as_ref().map(|(chain, key)| tls::acceptor(chain, key)).transpose()?;
     let most = getrlimit(Resource::Nofile).maximum;
     setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most })?;
-    let (platform, folder) = (Platform::start(home, host, settings)?, firesteel_platform::folder(home));
+    let (platform, folder) =
+        (Platform::start(home, host, settings)?, firesteel_platform::folder(home));
     let scratch = folder.join("tmp");
     let _ = std::fs::remove_dir_all(&scratch);
     fs_err::create_dir_all(&scratch)?;
-    let (journal, metrics) = (journal::Journal::open(folder.join("audit.log"))?, metrics::Metrics::new());
+    let (journal, metrics) =
+        (journal::Journal::open(folder.join("audit.log"))?, metrics::Metrics::new());
     let (replays, seats, uploads) = Default::default();
-    let app = Box::leak(Box::new(App { platform, config, scratch, journal, metrics, replays, seats, uploads }));
-    let runtime = tokio::runtime::Builder::new_multi_thread().max_blocking_threads(2 * listen::MOST_CONNECTIONS).enable_all().build()?;
+    let app = Box::leak(Box::new(App {
+        platform,
+        config,
+        scratch,
+        journal,
+        metrics,
+        replays,
+        seats,
+        uploads,
+    }));
+    let runtime = tokio::runtime::Builder::new_multi_thread()
+        .max_blocking_threads(2 * listen::MOST_CONNECTIONS)
+        .enable_all()
+        .build()?;
     let served = runtime.block_on(listen::run(app, tls));
     runtime.shutdown_background();
     served.and(platform.stop())

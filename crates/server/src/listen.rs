@@ -56,13 +56,20 @@ impl fmt::Display for Peer {
 pub fn short_path(path: &Path) -> io::Result<(PathBuf, File)> {
     let path = std::path::absolute(path)?;
     let folder = File::open(path.parent().unwrap_or(&path))?;
-    Ok((Path::new(&format!("/proc/self/fd/{}", folder.as_raw_fd())).join(path.file_name().unwrap_or_default()), folder))
+    Ok((
+        Path::new(&format!("/proc/self/fd/{}", folder.as_raw_fd()))
+            .join(path.file_name().unwrap_or_default()),
+        folder,
+    ))
 }
 
 async fn bind_socket(path: &Path) -> Result<UnixListener> {
     let (short, _folder) = short_path(path)?;
     if let Ok(found) = short.symlink_metadata() {
-        ensure!(found.file_type().is_socket() && UnixStream::connect(&short).await.is_err(), "it is in use");
+        ensure!(
+            found.file_type().is_socket() && UnixStream::connect(&short).await.is_err(),
+            "it is in use"
+        );
         std::fs::remove_file(&short)?;
     }
     let listener = UnixListener::bind(&short)?;
@@ -77,13 +84,20 @@ pub fn tune(stream: &TcpStream) -> io::Result<()> {
     Ok(sockopt::set_tcp_keepintvl(stream, SILENCE / 18)?)
 }
 
-async fn converse(app: &'static App, router: Router, stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static, peer: Peer) {
+async fn converse(
+    app: &'static App,
+    router: Router,
+    stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
+    peer: Peer,
+) {
     let answer = service_fn(move |request: hyper::Request<hyper::body::Incoming>| {
         let (mut request, mut router) = (request.map(Body::new), router.clone());
         request.extensions_mut().insert(peer);
         async move {
             match preview::Address::of(app, &request) {
-                Some(address) => Ok::<_, Infallible>(preview::forward(app, address, request).await.into_response()),
+                Some(address) => Ok::<_, Infallible>(
+                    preview::forward(app, address, request).await.into_response(),
+                ),
                 None => router.call(request).await,
             }
         }
@@ -95,7 +109,9 @@ async fn converse(app: &'static App, router: Router, stream: impl AsyncRead + As
 }
 
 /// Gives each connection a task, and waits while there are too many.
-async fn accept_all<F: Future<Output = ()> + Send + 'static>(mut accept: impl AsyncFnMut() -> io::Result<F>) {
+async fn accept_all<F: Future<Output = ()> + Send + 'static>(
+    mut accept: impl AsyncFnMut() -> io::Result<F>,
+) {
     let seats = Arc::new(Semaphore::new(MOST_CONNECTIONS));
     while let Ok(seat) = seats.clone().acquire_owned().await {
         match accept().await {
@@ -108,15 +124,22 @@ async fn accept_all<F: Future<Output = ()> + Send + 'static>(mut accept: impl As
     }
 }
 
-async fn serve_tcp(app: &'static App, router: Router, listener: TcpListener, tls: Option<TlsAcceptor>) {
+async fn serve_tcp(
+    app: &'static App,
+    router: Router,
+    listener: TcpListener,
+    tls: Option<TlsAcceptor>,
+) {
     accept_all(async move || {
-        let ((stream, address), router, tls) = (listener.accept().await?, router.clone(), tls.clone());
+        let ((stream, address), router, tls) =
+            (listener.accept().await?, router.clone(), tls.clone());
         Ok(async move {
             match (tune(&stream), tls) {
                 (Err(_), _) => {}
                 (_, None) => converse(app, router, stream, Peer::Tcp(address)).await,
                 (_, Some(tls)) => {
-                    if let Ok(Ok(stream)) = tokio::time::timeout(PATIENCE, tls.accept(stream)).await {
+                    if let Ok(Ok(stream)) = tokio::time::timeout(PATIENCE, tls.accept(stream)).await
+                    {
                         converse(app, router, stream, Peer::Tcp(address)).await;
                     }
                 }
@@ -129,7 +152,8 @@ async fn serve_tcp(app: &'static App, router: Router, listener: TcpListener, tls
 async fn serve_socket(app: &'static App, router: Router, listener: UnixListener) {
     accept_all(async move || {
         let ((stream, _), own) = (listener.accept().await?, rustix::process::geteuid().as_raw());
-        let peer = if [own, 0].contains(&stream.peer_cred()?.uid()) { Peer::Owner } else { Peer::Other };
+        let peer =
+            if [own, 0].contains(&stream.peer_cred()?.uid()) { Peer::Owner } else { Peer::Other };
         Ok(converse(app, router.clone(), stream, peer))
     })
     .await;
@@ -137,14 +161,25 @@ async fn serve_socket(app: &'static App, router: Router, listener: UnixListener)
 
 pub async fn run(app: &'static App, tls: Option<TlsAcceptor>) -> Result<()> {
     let (router, path, mut urls) = (api::router(app)?, &app.config.socket, Vec::new());
-    let [mut interrupt, mut terminate] = [signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?];
+    let [mut interrupt, mut terminate] =
+        [signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?];
     for address in &app.config.listen {
-        let listener = TcpListener::bind(address).await.with_context(|| format!("cannot listen on {address}"))?;
-        urls.push(format!("{}://{}", if tls.is_some() { "https" } else { "http" }, listener.local_addr()?));
+        let listener = TcpListener::bind(address)
+            .await
+            .with_context(|| format!("cannot listen on {address}"))?;
+        urls.push(format!(
+            "{}://{}",
+            if tls.is_some() { "https" } else { "http" },
+            listener.local_addr()?
+        ));
         FIRST_URL.get_or_init(|| urls[0].clone());
         tokio::spawn(serve_tcp(app, router.clone(), listener, tls.clone()));
     }
-    tokio::spawn(serve_socket(app, router, bind_socket(path).await.with_context(|| format!("cannot listen on {}", path.display()))?));
+    tokio::spawn(serve_socket(
+        app,
+        router,
+        bind_socket(path).await.with_context(|| format!("cannot listen on {}", path.display()))?,
+    ));
     urls.push(format!("unix://{}", path.display()));
     say("info", &format!("listening on {}", urls.join(" ")));
     tokio::select! {

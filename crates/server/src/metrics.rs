@@ -31,11 +31,17 @@ pub struct Metrics {
 
 impl Metrics {
     pub fn new() -> Self {
-        let times = || Times::new_with_constructor(|| Histogram::new(exponential_buckets(0.0001, 2.0, 20)));
-        let ([requests, starts, phases], [sandboxes, pooled]) = ([times(), times(), times()], [Family::default(), Family::default()]);
+        let times =
+            || Times::new_with_constructor(|| Histogram::new(exponential_buckets(0.0001, 2.0, 20)));
+        let ([requests, starts, phases], [sandboxes, pooled]) =
+            ([times(), times(), times()], [Family::default(), Family::default()]);
         let mut registry = Registry::with_prefix("firesteel");
         registry.register("request_seconds", "Until a response begins", requests.clone());
-        registry.register("start_seconds", "Making a sandbox, by where it comes from", starts.clone());
+        registry.register(
+            "start_seconds",
+            "Making a sandbox, by where it comes from",
+            starts.clone(),
+        );
         registry.register("start_phase_seconds", "Each phase of that", phases.clone());
         registry.register("sandboxes", "By tenant and status", sandboxes.clone());
         registry.register("pool_ready", "VMs that are waiting in pools", pooled.clone());
@@ -44,13 +50,22 @@ impl Metrics {
 
     pub fn request(&self, method: &str, route: &str, status: StatusCode, time: Duration) {
         // A caller must not be able to make labels without end.
-        let method = ["GET", "POST", "PUT", "PATCH", "DELETE"].into_iter().find(|it| *it == method).unwrap_or("other");
-        let labels = vec![("method", method.into()), ("route", route.into()), ("status", status.as_str().into())];
+        let method = ["GET", "POST", "PUT", "PATCH", "DELETE"]
+            .into_iter()
+            .find(|it| *it == method)
+            .unwrap_or("other");
+        let labels = vec![
+            ("method", method.into()),
+            ("route", route.into()),
+            ("status", status.as_str().into()),
+        ];
         self.requests.get_or_create(&labels).observe(time.as_secs_f64());
     }
 
     pub fn start(&self, Newborn { route, timings, .. }: &Newborn) {
-        self.starts.get_or_create(&vec![("from", (*route).into())]).observe(timings.total().as_secs_f64());
+        self.starts
+            .get_or_create(&vec![("from", (*route).into())])
+            .observe(timings.total().as_secs_f64());
         for (phase, time) in &timings.phases {
             self.phases.get_or_create(&vec![("phase", phase.clone())]).observe(time.as_secs_f64());
         }
@@ -61,19 +76,28 @@ impl Metrics {
 #[utoipa::path(get, path = "/metrics", tag = "server", responses((status = 200, description = "The figures", content_type = "application/openmetrics-text", body = String)))]
 pub async fn get_metrics(State(app): Shared) -> Answer<impl IntoResponse> {
     let text = blocking(move || {
-        let (Metrics { sandboxes, pooled, .. }, registry, mut text) = (&app.metrics, lock(&app.metrics.registry), String::new());
+        let (Metrics { sandboxes, pooled, .. }, registry, mut text) =
+            (&app.metrics, lock(&app.metrics.registry), String::new());
         [sandboxes, pooled].into_iter().for_each(Family::clear);
         for tenant in app.platform.tenants() {
-            let labels = |key, value: &str| vec![("tenant", tenant.name.clone()), (key, value.into())];
+            let labels =
+                |key, value: &str| vec![("tenant", tenant.name.clone()), (key, value.into())];
             for sandbox in tenant.sandboxes() {
-                sandboxes.get_or_create(&labels("status", sandbox.record(|it| it.status.name()))).inc();
+                sandboxes
+                    .get_or_create(&labels("status", sandbox.record(|it| it.status.name())))
+                    .inc();
             }
             for pool in tenant.pools()? {
-                pooled.get_or_create(&labels("template", &pool.template)).set(pool.ready as i64);
+                pooled
+                    .get_or_create(&labels("template", &pool.template))
+                    .set(pool.ready.unwrap_or(0) as i64);
             }
         }
         prometheus_client::encoding::text::encode(&mut text, &registry)?;
         Ok(text)
     });
-    Ok(([(CONTENT_TYPE, "application/openmetrics-text; version=1.0.0; charset=utf-8")], text.await?))
+    Ok((
+        [(CONTENT_TYPE, "application/openmetrics-text; version=1.0.0; charset=utf-8")],
+        text.await?,
+    ))
 }

@@ -21,9 +21,26 @@ use crate::extract::awake;
 pub const PREFIX: &str = "/previews/";
 const SANDBOX: &str = "sandbox allow-downloads allow-forms allow-modals allow-pointer-lock allow-popups allow-scripts";
 /// RFC 9110, section 7.6.1.
-const HOP_BY_HOP: [&str; 7] = ["connection", "keep-alive", "proxy-authorization", "proxy-connection", "te", "transfer-encoding", "upgrade"];
+const HOP_BY_HOP: [&str; 7] = [
+    "connection",
+    "keep-alive",
+    "proxy-authorization",
+    "proxy-connection",
+    "te",
+    "transfer-encoding",
+    "upgrade",
+];
 /// Each would act on more than the one preview.
-const ORIGIN_WIDE: [&str; 8] = ["alt-svc", "clear-site-data", "nel", "report-to", "reporting-endpoints", "service-worker-allowed", "strict-transport-security", "set-cookie2"];
+const ORIGIN_WIDE: [&str; 8] = [
+    "alt-svc",
+    "clear-site-data",
+    "nel",
+    "report-to",
+    "reporting-endpoints",
+    "service-worker-allowed",
+    "strict-transport-security",
+    "set-cookie2",
+];
 
 pub struct Address {
     token: String,
@@ -36,7 +53,14 @@ impl Address {
     pub fn of(app: &App, request: &Request) -> Option<Self> {
         let whole = request.uri().path_and_query().map_or("/", |it| it.as_str());
         let subdomain = app.config.preview_domain.as_ref().and_then(|domain| {
-            let host = request.headers().get(header::HOST)?.to_str().ok()?.split(':').next()?.to_ascii_lowercase();
+            let host = request
+                .headers()
+                .get(header::HOST)?
+                .to_str()
+                .ok()?
+                .split(':')
+                .next()?
+                .to_ascii_lowercase();
             Some(host.trim_end_matches('.').strip_suffix(domain)?.strip_suffix('.')?.to_owned())
         });
         if let Some(token) = subdomain {
@@ -49,7 +73,13 @@ impl Address {
 }
 
 fn retain(headers: &mut HeaderMap, name: HeaderName, keep: impl Fn(&str) -> bool) {
-    let kept = Vec::from_iter(headers.get_all(&name).iter().filter(|it| keep(&String::from_utf8_lossy(it.as_bytes()))).cloned());
+    let kept = Vec::from_iter(
+        headers
+            .get_all(&name)
+            .iter()
+            .filter(|it| keep(&String::from_utf8_lossy(it.as_bytes())))
+            .cloned(),
+    );
     headers.remove(&name);
     kept.into_iter().for_each(|value| _ = headers.append(&name, value));
 }
@@ -57,11 +87,18 @@ fn retain(headers: &mut HeaderMap, name: HeaderName, keep: impl Fn(&str) -> bool
 /// Drops what is for one hop alone. A wish for another protocol stays, if it `may_upgrade`.
 fn end_to_end(headers: &mut HeaderMap, may_upgrade: bool) {
     let upgrade = headers.get(header::UPGRADE).filter(|_| may_upgrade).cloned();
-    let named = headers.get_all(header::CONNECTION).iter().flat_map(HeaderValue::to_str).flat_map(|list| list.split(','));
+    let named = headers
+        .get_all(header::CONNECTION)
+        .iter()
+        .flat_map(HeaderValue::to_str)
+        .flat_map(|list| list.split(','));
     let named = Vec::from_iter(named.map(|name| name.trim().to_owned()));
     named.iter().map(|it| &**it).chain(HOP_BY_HOP).for_each(|name| _ = headers.remove(name));
     if let Some(protocol) = upgrade {
-        headers.extend([(header::UPGRADE, protocol), (header::CONNECTION, HeaderValue::from_static("upgrade"))]);
+        headers.extend([
+            (header::UPGRADE, protocol),
+            (header::CONNECTION, HeaderValue::from_static("upgrade")),
+        ]);
     }
 }
 
@@ -77,8 +114,15 @@ fn to_guest(app: &App, address: &Address, port: u16, request: &mut Request) -> a
     if let Some(host) = headers.insert(header::HOST, format!("localhost:{port}").parse()?) {
         headers.insert("x-forwarded-host", host);
     }
-    let is_secure = app.config.public_url.as_ref().map_or(app.config.tls.is_some(), |url| url.starts_with("https:"));
-    headers.insert("x-forwarded-proto", HeaderValue::from_static(if is_secure { "https" } else { "http" }));
+    let is_secure = app
+        .config
+        .public_url
+        .as_ref()
+        .map_or(app.config.tls.is_some(), |url| url.starts_with("https:"));
+    headers.insert(
+        "x-forwarded-proto",
+        HeaderValue::from_static(if is_secure { "https" } else { "http" }),
+    );
     if address.by_path {
         headers.insert("x-forwarded-prefix", format!("{PREFIX}{}", address.token).parse()?);
     }
@@ -88,12 +132,27 @@ fn to_guest(app: &App, address: &Address, port: u16, request: &mut Request) -> a
 fn from_guest(address: &Address, port: u16, headers: &mut HeaderMap, is_upgrade: bool) {
     end_to_end(headers, is_upgrade);
     ORIGIN_WIDE.into_iter().for_each(|name| _ = headers.remove(name));
-    let names_domain = |cookie: &str| cookie.split(';').skip(1).any(|it| it.trim().to_ascii_lowercase().starts_with("domain"));
+    let names_domain = |cookie: &str| {
+        cookie.split(';').skip(1).any(|it| it.trim().to_ascii_lowercase().starts_with("domain"))
+    };
     retain(headers, header::SET_COOKIE, |cookie| !address.by_path && !names_domain(cookie));
-    headers.insert(header::REFERRER_POLICY, HeaderValue::from_static(if address.by_path { "no-referrer" } else { "same-origin" }));
-    let (prefix, own) = (if address.by_path { format!("{PREFIX}{}", address.token) } else { String::new() }, format!("http://localhost:{port}"));
-    let location = headers.get(header::LOCATION).and_then(|it| it.to_str().ok()).map(|it| it.strip_prefix(&own).unwrap_or(it));
-    let location = location.filter(|it| it.starts_with('/') && !it.starts_with("//") && !(address.by_path && it.starts_with(&prefix)));
+    headers.insert(
+        header::REFERRER_POLICY,
+        HeaderValue::from_static(if address.by_path { "no-referrer" } else { "same-origin" }),
+    );
+    let (prefix, own) = (
+        if address.by_path { format!("{PREFIX}{}", address.token) } else { String::new() },
+        format!("http://localhost:{port}"),
+    );
+    let location = headers
+        .get(header::LOCATION)
+        .and_then(|it| it.to_str().ok())
+        .map(|it| it.strip_prefix(&own).unwrap_or(it));
+    let location = location.filter(|it| {
+        it.starts_with('/')
+            && !it.starts_with("//")
+            && !(address.by_path && it.starts_with(&prefix))
+    });
     if let Some(Ok(value)) = location.map(|path| format!("{prefix}{path}").parse()) {
         headers.insert(header::LOCATION, value);
     }
@@ -104,25 +163,41 @@ fn from_guest(address: &Address, port: u16, headers: &mut HeaderMap, is_upgrade:
     }
 }
 
-pub async fn forward(app: &'static App, address: Address, mut request: Request) -> Answer<Response> {
+pub async fn forward(
+    app: &'static App,
+    address: Address,
+    mut request: Request,
+) -> Answer<Response> {
     let missing = || Code::NotFound.saying("there is no such preview");
     let preview = app.platform.signer.verify(&address.token).ok_or_else(missing)?;
     if preview.has_expired() {
         return Err(Code::Forbidden.saying("this preview URL has expired"));
     }
     if !address.rest.starts_with('/') {
-        return Ok(Redirect::permanent(&format!("{PREFIX}{}/{}", address.token, address.rest)).into_response());
+        return Ok(Redirect::permanent(&format!("{PREFIX}{}/{}", address.token, address.rest))
+            .into_response());
     }
-    let tenant = app.platform.tenants().into_iter().find(|it| preview.is_of(&it.name)).ok_or_else(missing)?;
-    let sandbox = tenant.known(&preview.sandbox).filter(|it| it.id == preview.sandbox).ok_or_else(missing)?;
-    let (seat, caller) = (app.seats.take(&tenant.name, true)?, Caller::new(app.platform, tenant, Grant::default()));
+    let tenant = app
+        .platform
+        .tenants()
+        .into_iter()
+        .find(|it| preview.is_of(&it.name))
+        .ok_or_else(missing)?;
+    let sandbox =
+        tenant.known(&preview.sandbox).filter(|it| it.id == preview.sandbox).ok_or_else(missing)?;
+    let (seat, caller) =
+        (app.seats.take(&tenant.name, true)?, Caller::new(app.platform, tenant, Grant::default()));
     let sandbox = awake(caller.clone(), sandbox.enter().await).await?;
     let (handle, port) = (sandbox.handle.clone(), preview.port);
-    to_guest(app, &address, port, &mut request).map_err(|_| Code::InvalidRequest.saying("the path is not valid"))?;
+    to_guest(app, &address, port, &mut request)
+        .map_err(|_| Code::InvalidRequest.saying("the path is not valid"))?;
     let pass_on = async {
         let socket = blocking(move || caller.engine().dial(&handle, port)).await?;
         socket.set_nonblocking(true)?;
-        let (mut sender, connection) = hyper::client::conn::http1::handshake(TokioIo::new(tokio::net::UnixStream::from_std(socket)?)).await?;
+        let (mut sender, connection) = hyper::client::conn::http1::handshake(TokioIo::new(
+            tokio::net::UnixStream::from_std(socket)?,
+        ))
+        .await?;
         tokio::spawn(connection.with_upgrades());
         let near = hyper::upgrade::on(&mut request);
         let (mut response, kept) = (sender.send_request(request).await?, Arc::new((seat, sandbox)));
@@ -131,7 +206,8 @@ pub async fn forward(app: &'static App, address: Address, mut request: Request) 
             let (far, kept) = (hyper::upgrade::on(&mut response), kept.clone());
             tokio::spawn(async move {
                 let (near, far) = tokio::try_join!(near, far)?;
-                tokio::io::copy_bidirectional(&mut TokioIo::new(near), &mut TokioIo::new(far)).await?;
+                tokio::io::copy_bidirectional(&mut TokioIo::new(near), &mut TokioIo::new(far))
+                    .await?;
                 anyhow::Ok(drop(kept))
             });
         }

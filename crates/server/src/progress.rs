@@ -33,9 +33,11 @@ impl Progress {
     /// Adds what a failed step has said to an error.
     pub fn explain<T>(&self, result: Result<T>) -> Result<T> {
         let said = String::from_utf8_lossy(&lock(&self.0).said).trim().to_owned();
-        result.map_err(|error| match error.is::<firesteel_proto::agent::Failure>() || said.is_empty() {
-            true => error,
-            false => anyhow!("{error:#}; its output ended with:\n{said}"),
+        result.map_err(|error| {
+            match error.is::<firesteel_proto::agent::Failure>() || said.is_empty() {
+                true => error,
+                false => anyhow!("{error:#}; its output ended with:\n{said}"),
+            }
         })
     }
 }

@@ -10,23 +10,36 @@ use tokio_rustls::rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use tokio_rustls::rustls::{self, ClientConfig, RootCertStore, ServerConfig};
 use tokio_rustls::{TlsAcceptor, TlsConnector};
 
-#[expect(deprecated, reason = "ring lacks post-quantum key exchange, but is small and hashes layers too")]
+#[expect(
+    deprecated,
+    reason = "ring lacks post-quantum key exchange, but is small and hashes layers too"
+)]
 fn provider() -> Arc<CryptoProvider> {
     rustls::crypto::ring::default_provider().into()
 }
 
 pub fn acceptor(chain: &Path, key: &Path) -> Result<TlsAcceptor> {
     let certificates = CertificateDer::pem_file_iter(chain).and_then(Iterator::collect);
-    let certificates = certificates.with_context(|| format!("cannot read certificates from {}", chain.display()))?;
-    let secret = PrivateKeyDer::from_pem_file(key).with_context(|| format!("cannot read a key from {}", key.display()))?;
-    let config = ServerConfig::builder_with_provider(provider()).with_safe_default_protocol_versions()?.with_no_client_auth();
-    Ok(Arc::new(config.with_single_cert(certificates, secret).context("cannot use the certificate and its key")?).into())
+    let certificates = certificates
+        .with_context(|| format!("cannot read certificates from {}", chain.display()))?;
+    let secret = PrivateKeyDer::from_pem_file(key)
+        .with_context(|| format!("cannot read a key from {}", key.display()))?;
+    let config = ServerConfig::builder_with_provider(provider())
+        .with_safe_default_protocol_versions()?
+        .with_no_client_auth();
+    Ok(Arc::new(
+        config
+            .with_single_cert(certificates, secret)
+            .context("cannot use the certificate and its key")?,
+    )
+    .into())
 }
 
 /// It trusts the system's CAs, or those in `SSL_CERT_FILE`.
 pub fn connector() -> Result<TlsConnector> {
     let mut roots = RootCertStore::empty();
     roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
-    let config = ClientConfig::builder_with_provider(provider()).with_safe_default_protocol_versions()?;
+    let config =
+        ClientConfig::builder_with_provider(provider()).with_safe_default_protocol_versions()?;
     Ok(Arc::new(config.with_root_certificates(roots).with_no_client_auth()).into())
 }

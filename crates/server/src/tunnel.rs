@@ -45,9 +45,17 @@ async fn read_frame(input: &mut (impl AsyncRead + Unpin)) -> Result<Vec<u8>> {
     Ok(frame)
 }
 
-pub async fn open(State(app): Shared, Who(caller): Who, Extension(pass): Extension<Pass>, Extension(peer): Extension<Peer>, mut request: Request) -> Answer<impl IntoResponse> {
+pub async fn open(
+    State(app): Shared,
+    Who(caller): Who,
+    Extension(pass): Extension<Pass>,
+    Extension(peer): Extension<Peer>,
+    mut request: Request,
+) -> Answer<impl IntoResponse> {
     if request.headers().get(header::UPGRADE).is_none_or(|it| it != PROTOCOL) {
-        return Err(Code::InvalidRequest.saying(format_args!("this server is {PROTOCOL}, and serves a command line of the same version")));
+        return Err(Code::InvalidRequest.saying(format_args!(
+            "this server is {PROTOCOL}, and serves a command line of the same version"
+        )));
     }
     let upgrade = hyper::upgrade::on(&mut request);
     tokio::spawn(async move {
@@ -57,12 +65,16 @@ pub async fn open(State(app): Shared, Who(caller): Who, Extension(pass): Extensi
             () = pass.lapsed(app) => Ok(()),
         }
     });
-    Ok((StatusCode::SWITCHING_PROTOCOLS, [(header::CONNECTION, "upgrade"), (header::UPGRADE, PROTOCOL)]))
+    Ok((
+        StatusCode::SWITCHING_PROTOCOLS,
+        [(header::CONNECTION, "upgrade"), (header::UPGRADE, PROTOCOL)],
+    ))
 }
 
 async fn serve(app: &'static App, who: (Caller, Pass), peer: Peer, stream: Upgraded) -> Result<()> {
     let (mut input, mut output) = tokio::io::split(TokioIo::new(stream));
-    let request: firesteel_engine::Request = frame::receive(&timeout(PATIENCE, read_frame(&mut input)).await??[..])?;
+    let request: firesteel_engine::Request =
+        frame::receive(&timeout(PATIENCE, read_frame(&mut input)).await??[..])?;
     let scope = match request.access() {
         Access::List => Scope::Read,
         Access::Vms => Scope::Run,
@@ -73,23 +85,33 @@ async fn serve(app: &'static App, who: (Caller, Pass), peer: Peer, stream: Upgra
     let allowed = caller.grant.require(scope);
     entry.error = allowed.is_err().then_some(Code::Forbidden);
     drop(entry);
-    let _used = match request.uses().and_then(|vm| caller.tenant.known(vm)).filter(|_| allowed.is_ok()) {
-        Some(sandbox) => Some(sandbox.enter().await),
-        None => None,
-    };
-    let (from_engine, mut to_engine) = unblocked(blocking(move || caller.engine().relay(allowed.map(|()| request))).await?)?.into_split();
+    let _used =
+        match request.uses().and_then(|vm| caller.tenant.known(vm)).filter(|_| allowed.is_ok()) {
+            Some(sandbox) => Some(sandbox.enter().await),
+            None => None,
+        };
+    let (from_engine, mut to_engine) =
+        unblocked(blocking(move || caller.engine().relay(allowed.map(|()| request))).await?)?
+            .into_split();
     let inwards = async {
         let mut chunk = Vec::new();
-        while let Ok(length) = input.read_u32_le().await && length as usize <= CHUNK {
+        while let Ok(length) = input.read_u32_le().await
+            && length as usize <= CHUNK
+        {
             chunk.resize(length as usize, 0);
             input.read_exact(&mut chunk).await?;
             // If the engine has hung up, its last words say why.
-            let _ = if length == 0 { to_engine.shutdown().await } else { to_engine.write_all(&chunk).await };
+            let _ = if length == 0 {
+                to_engine.shutdown().await
+            } else {
+                to_engine.write_all(&chunk).await
+            };
         }
         anyhow::Ok(())
     };
     let outwards = async {
-        let _ = tokio::io::copy_buf(&mut BufReader::with_capacity(CHUNK, from_engine), &mut output).await;
+        let _ = tokio::io::copy_buf(&mut BufReader::with_capacity(CHUNK, from_engine), &mut output)
+            .await;
         output.shutdown().await?;
         // To close with unread input would reset the connection, and could lose those words.
         tokio::time::sleep(PATIENCE).await;
@@ -103,7 +125,8 @@ async fn serve(app: &'static App, who: (Caller, Pass), peer: Peer, stream: Upgra
 
 /// The client's end: joins the socket that an engine has to the server.
 pub async fn carry(socket: UnixStream, stream: Upgraded) -> Result<()> {
-    let ((input, mut output), (mut from_engine, mut to_engine)) = (tokio::io::split(TokioIo::new(stream)), socket.into_split());
+    let ((input, mut output), (mut from_engine, mut to_engine)) =
+        (tokio::io::split(TokioIo::new(stream)), socket.into_split());
     let outwards = async {
         output.write_all(&read_frame(&mut from_engine).await?).await?;
         let (mut chunk, mut length) = (vec![0; 4 + CHUNK], 1);

@@ -92,7 +92,7 @@ fn output(text: &str) -> Result<Output> {
 }
 
 pub fn run(args: Args) -> Result<ExitCode> {
-    let (store, usual) = (images::store()?, Options::default());
+    let usual = Options::default();
     let options = args.inputs.over(Options {
         tags: args.tag.iter().map(|name| Reference::tagged(name)).collect::<Result<_>>()?,
         labels: args.labels.map(),
@@ -120,6 +120,17 @@ pub fn run(args: Args) -> Result<ExitCode> {
         !args.check || !is_git(&args.context) && !args.context.contains("://"),
         "--check uses no network, and so takes no URL"
     );
+    let manner =
+        Manner { style: if args.quiet { Style::Quiet } else { args.progress }, debug: args.debug };
+    if let Some(server) = crate::target::server().filter(|_| !args.check && args.output.is_empty())
+    {
+        return listing::print_lines(
+            [crate::remote::build(server, &args.context, args.file.as_deref(), options, manner)?
+                .id]
+            .iter(),
+        );
+    }
+    let store = images::store()?;
     let context = match &*args.context {
         "-" => Context::of_stream(&store, io::stdin())?,
         given => Context::open(&store, given, &options)?,
@@ -128,8 +139,6 @@ pub fn run(args: Args) -> Result<ExitCode> {
         Some("-") => Recipe::read("standard input", io::stdin())?,
         name => context.recipe(name)?,
     };
-    let manner =
-        Manner { style: if args.quiet { Style::Quiet } else { args.progress }, debug: args.debug };
     if args.check {
         let plan =
             firesteel_build::check(&store, &recipe, &options, &Display::new(manner, &options))?;

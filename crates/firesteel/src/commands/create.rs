@@ -19,8 +19,7 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> Result<ExitCode> {
-    let (store, engine) = (images::store()?, crate::engine()?);
-    let _hold = store.hold()?;
-    writeln!(io::stdout(), "{}", engine.create(args.image.spec(&store, &args.vm)?)?)?;
+    let (engine, _hold) = (crate::engine()?, images::hold()?);
+    writeln!(io::stdout(), "{}", engine.create(args.image.spec(&args.vm)?)?)?;
     Ok(ExitCode::SUCCESS)
 }

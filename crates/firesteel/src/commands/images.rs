@@ -22,7 +22,9 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> Result<ExitCode> {
-    let images = store()?.list()?;
+    let mut images: Vec<Listing> = crate::target::server()
+        .map_or_else(|| store()?.list(), |server| server.list("/v1/images"))?;
+    images.sort_by(|a, b| (&b.created, &a.names).cmp(&(&a.created, &b.names)));
     let text = if args.json {
         format!("{:#}\n", Value::from_iter(images.iter().map(object)))
     } else if args.quiet {

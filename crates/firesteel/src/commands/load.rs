@@ -29,11 +29,15 @@ pub fn run(args: Args) -> Result<ExitCode> {
         _ if io::stdin().is_terminal() => bail!("give an archive with -i, or pipe one in"),
         _ => Source::Stdin,
     };
-    let (store, name) = (store()?, args.tag.as_deref());
-    let loaded = if args.quiet {
-        store.load(source, name, &|_, _| {})?
-    } else {
-        show_progress(|progress| store.load(source, name, progress))?
+    let name = args.tag.as_deref();
+    let loaded = match crate::target::server() {
+        Some(server) => Vec::from_iter(
+            crate::remote::load(server, source, name)?
+                .into_iter()
+                .map(|it| Loaded { image: it.image, names: it.names }),
+        ),
+        None if args.quiet => store()?.load(source, name, &|_, _| {})?,
+        None => show_progress(|progress| store()?.load(source, name, progress))?,
     };
     for Loaded { image, names } in loaded {
         if names.is_empty() {

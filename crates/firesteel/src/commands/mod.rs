@@ -23,6 +23,7 @@ mod logout;
 mod logs;
 mod network;
 mod pause;
+mod pool;
 mod port;
 mod prune;
 mod ps;
@@ -40,12 +41,15 @@ mod rmi;
 mod rollback;
 mod run;
 mod save;
+mod serve;
 mod sleep;
 mod snapshot;
 mod start;
 mod stats;
 mod stop;
 mod tag;
+mod template;
+mod token;
 mod update;
 mod volume;
 mod wait;
@@ -60,6 +64,8 @@ use clap::{CommandFactory, Parser, Subcommand};
 #[derive(Parser)]
 #[command(name = "firesteel", version)]
 pub struct Cli {
+    #[command(flatten)]
+    target: crate::target::TargetFlags,
     #[command(subcommand)]
     command: Command,
 }
@@ -114,6 +120,10 @@ enum Command {
     Rmi(rmi::Args),
     Save(save::Args),
     Tag(tag::Args),
+    Serve(serve::Args),
+    Token(token::Args),
+    Template(template::Args),
+    Pool(pool::Args),
     Doctor(doctor::Args),
     Completions(completions::Args),
     #[command(name = firesteel_host::emulated::SUPERVISOR_ROLE, hide = true)]
@@ -131,7 +141,22 @@ impl Cli {
     }
 
     pub fn run(self) -> Result<ExitCode> {
+        self.target.choose()?;
+        if matches!(
+            self.command,
+            Command::Serve(_)
+                | Command::Token(_)
+                | Command::Login(_)
+                | Command::Logout(_)
+                | Command::Doctor(_)
+        ) {
+            crate::target::require_here()?;
+        }
         match self.command {
+            Command::Serve(args) => serve::run(args),
+            Command::Token(args) => token::run(args),
+            Command::Template(args) => template::run(args),
+            Command::Pool(args) => pool::run(args),
             Command::Run(args) => run::run(args),
             Command::Repo(args) => repo::run(args),
             Command::Build(args) => build::run(args),

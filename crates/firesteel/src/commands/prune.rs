@@ -23,7 +23,7 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> Result<ExitCode> {
-    let engine = crate::engine()?;
+    let (engine, store) = (crate::engine()?, args.cache.then(crate::images::store).transpose()?);
     let mut vms = engine.list()?;
     vms.retain(|vm| {
         matches!(vm.status, Status::Created | Status::Stopped(_)) && args.filters.accept(vm)
@@ -36,9 +36,9 @@ pub fn run(args: Args) -> Result<ExitCode> {
             "nothing was removed; -f does not ask"
         );
     }
-    if args.cache {
+    if let Some(store) = store {
         engine.clear_cache(None)?;
-        crate::images::store()?.steps().clear()?;
+        store.steps().clear()?;
     }
     let names = Vec::from_iter(vms.iter().map(|vm| vm.name().to_owned()));
     outcome::change_each(&names, |engine, vm| engine.remove(vm, false))

@@ -19,12 +19,11 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> Result<ExitCode> {
-    let store = store()?;
-    if args.quiet {
-        store.pull(&args.name, &|_, _| {})?;
-    } else {
-        with_progress(&store, &args.name)?;
-    }
+    match crate::target::server() {
+        Some(server) => crate::remote::pull(server, &args.name, false)?,
+        None if args.quiet => store()?.pull(&args.name, &|_, _| {})?,
+        None => with_progress(&store()?, &args.name)?,
+    };
     writeln!(io::stdout(), "{}", args.name.parse::<Reference>()?.full())?;
     Ok(ExitCode::SUCCESS)
 }

@@ -31,7 +31,8 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> Result<ExitCode> {
-    Ok(args.run.launch(|store, vm| {
+    Ok(args.run.launch(|vm| {
+        let store = &crate::images::store()?;
         let options = args.inputs.over(vm.build_options()?)?;
         let (context, recipe) = args.fetch(&options)?;
         let image = build_progress::build(store, context, &recipe, &options, Default::default())?;

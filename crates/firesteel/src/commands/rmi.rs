@@ -20,9 +20,15 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> Result<ExitCode> {
-    let (store, engine) = (store()?, crate::engine()?);
     Ok(outcome::for_each(&args.images, |image| {
-        let removed = engine.remove_image(&store, image, args.force)?;
+        let removed = match crate::target::server() {
+            Some(server) => server.call(
+                "DELETE",
+                &format!("/v1/images/{}?force={}", firesteel_server::escape(image), args.force),
+                &(),
+            )?,
+            None => crate::engine()?.remove_image(&store()?, image, args.force)?,
+        };
         for name in removed.untagged {
             writeln!(io::stdout(), "Untagged: {name}")?;
         }

@@ -6,7 +6,6 @@ use std::time::Duration;
 
 use anyhow::Result;
 use firesteel_engine::{Timings, VmSpec};
-use firesteel_image::Store;
 use firesteel_proto::agent::Exit;
 use rustix::time::{ClockId, clock_gettime};
 
@@ -37,11 +36,11 @@ pub struct RunFlags {
 }
 
 pub fn run(args: Args) -> Result<ExitCode> {
-    Ok(args.run.launch(|store, vm| args.image.spec(store, vm)))
+    Ok(args.run.launch(|vm| args.image.spec(vm)))
 }
 
 impl RunFlags {
-    pub fn launch(&self, spec: impl FnOnce(&Store, &VmFlags) -> Result<VmSpec>) -> ExitCode {
+    pub fn launch(&self, spec: impl FnOnce(&VmFlags) -> Result<VmSpec>) -> ExitCode {
         let mut timings = Timings::default();
         if self.timings {
             // So far this process has only computed, so its CPU time is its age.
@@ -58,12 +57,11 @@ impl RunFlags {
 
     fn start(
         &self,
-        spec: impl FnOnce(&Store, &VmFlags) -> Result<VmSpec>,
+        spec: impl FnOnce(&VmFlags) -> Result<VmSpec>,
         timings: &mut Timings,
     ) -> Result<Exit> {
-        let (store, engine) = (images::store()?, crate::engine()?);
-        let hold = store.hold()?;
-        let spec = spec(&store, &self.vm)?;
+        let (engine, hold) = (crate::engine()?, images::hold()?);
+        let spec = spec(&self.vm)?;
         let stdio = (!self.detach).then(|| Stdio::for_command(&spec.command)).transpose()?;
         timings.end("find the image");
         let (id, session) = engine.run(spec, stdio.map(Stdio::window), timings)?;

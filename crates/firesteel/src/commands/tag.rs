@@ -3,6 +3,8 @@
 use std::process::ExitCode;
 
 use anyhow::Result;
+use firesteel_server::escape;
+use serde_json::{Value, json};
 
 use crate::images::store;
 
@@ -16,6 +18,13 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> Result<ExitCode> {
-    store()?.tag(&args.image, &args.name)?;
+    match crate::target::server() {
+        Some(server) => drop(server.call::<Value>(
+            "POST",
+            &format!("/v1/images/{}/tags", escape(&args.image)),
+            &json!({ "name": args.name }),
+        )?),
+        None => store()?.tag(&args.image, &args.name)?,
+    }
     Ok(ExitCode::SUCCESS)
 }

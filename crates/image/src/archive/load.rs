@@ -20,6 +20,8 @@ pub enum Source<'a> {
     /// An archive, an OCI layout or a root filesystem.
     Path(&'a Path),
     Stdin,
+    /// An archive that has no name.
+    Upload(&'a std::fs::File),
 }
 
 #[derive(Debug)]
@@ -58,6 +60,7 @@ impl Store {
         let name = name.map(Reference::tagged).transpose()?;
         self.explain(self.load_all(source, name, progress)).with_context(|| match source {
             Source::Path(path) => format!("cannot load {}", path.display()),
+            Source::Upload(_) => "cannot load the upload".to_owned(),
             Source::Stdin => "cannot load from standard input".to_owned(),
         })
     }
@@ -71,6 +74,7 @@ impl Store {
         let bundle = match source {
             Source::Path(path) if path.is_dir() => Bundle::Folder(path.to_owned()),
             Source::Path(path) => Bundle::tar(File::open(path)?, &self.scratch())?,
+            Source::Upload(file) => Bundle::tar(file.try_clone()?, &self.scratch())?,
             Source::Stdin => {
                 Bundle::tar(io::stdin().as_fd().try_clone_to_owned()?.into(), &self.scratch())?
             }

@@ -8,7 +8,7 @@ use super::{Area, Store};
 use crate::{Digest, Reference};
 
 /// What `Store::remove` did.
-#[derive(Debug, PartialEq, Eq)]
+#[derive(Debug, PartialEq, Eq, serde::Deserialize)]
 pub struct Removed {
     pub untagged: Vec<Reference>,
     /// The image, unless another name or a VM still needs it.

@@ -1,0 +1,132 @@
+//! The routes, and the OpenAPI document that is made from them.
+
+pub mod builds;
+mod copies;
+mod events;
+mod exec;
+mod files;
+mod git;
+mod images;
+mod lifecycle;
+mod paging;
+mod previews;
+mod processes;
+mod sandboxes;
+mod stacks;
+mod templates;
+pub mod uploads;
+mod volumes;
+
+use std::time::SystemTime;
+
+use anyhow::Result;
+use axum::body::Bytes;
+use axum::http::header::CONTENT_TYPE;
+use axum::middleware::from_fn_with_state;
+use axum::routing::get;
+use axum::{Json, Router};
+use serde::Serialize;
+use serde_json::{Value, json};
+use utoipa::{OpenApi, ToSchema};
+use utoipa_axum::router::OpenApiRouter;
+use utoipa_axum::routes;
+
+use crate::error::{ApiError, Code};
+use crate::{App, auth, idempotency, metrics, tunnel};
+
+type Routes = OpenApiRouter<&'static App>;
+
+#[derive(OpenApi)]
+#[openapi(
+    info(title = "firesteel", description = "Sandboxes that are microVMs."),
+    components(schemas(
+        ApiError,
+        builds::BuildEvent,
+        processes::ProcessEvent,
+        files::FileChange,
+        firesteel_platform::Event
+    ))
+)]
+struct Document;
+
+#[derive(Serialize, ToSchema)]
+struct Health {
+    version: &'static str,
+}
+
+/// Whether the server answers. It needs no token.
+#[utoipa::path(get, path = "/healthz", tag = "server", security(), responses((status = 200, description = "It does", body = Health)))]
+async fn get_health() -> Json<Health> {
+    Json(Health { version: env!("CARGO_PKG_VERSION") })
+}
+
+fn time(time: SystemTime) -> String {
+    humantime::format_rfc3339_millis(time).to_string()
+}
+
+/// Adds what is the same for every route.
+fn complete(document: &mut Value) {
+    document["components"]["securitySchemes"] =
+        json!({ "token": { "type": "http", "scheme": "bearer" } });
+    document["security"] = json!([{ "token": [] }]);
+    let error = json!({ "description": "An error", "content": { "application/json": { "schema": { "$ref": "#/components/schemas/Error" } } } });
+    for (path, methods) in document["paths"].as_object_mut().into_iter().flatten() {
+        for (method, operation) in methods.as_object_mut().into_iter().flatten() {
+            let parameter = |name: &str, place: &str, about: &str| json!({ "name": name, "in": place, "required": place == "path", "description": about, "schema": { "type": "string", "minLength": 1, "maxLength": 255 } });
+            let mut parameters = operation["parameters"].as_array().cloned().unwrap_or_default();
+            parameters.extend(
+                path.contains("{id}").then(|| parameter("id", "path", "A sandbox's id or name")),
+            );
+            parameters.extend(
+                path.contains("{name}").then(|| parameter("name", "path", "Its name or id")),
+            );
+            let takes_key = method == "post" && idempotency::takes_key(path);
+            parameters.extend(takes_key.then(|| {
+                parameter(idempotency::HEADER, "header", "Sent again, it gets the same answer")
+            }));
+            operation["parameters"] = parameters.into();
+            (operation["responses"]["4XX"], operation["responses"]["5XX"]) =
+                (error.clone(), error.clone());
+        }
+    }
+    document["paths"]["/healthz"]["get"]["security"] = json!([]);
+}
+
+pub fn router(app: &'static App) -> Result<Router> {
+    let parts = [
+        sandboxes::routes(),
+        lifecycle::routes(),
+        copies::routes(),
+        exec::routes(),
+        processes::routes(),
+        files::routes(),
+        git::routes(),
+        previews::routes(),
+        events::routes(),
+        images::routes(),
+        builds::routes(),
+        uploads::routes(),
+        volumes::routes(),
+        templates::routes(),
+        stacks::routes(),
+    ];
+    let guarded = parts.into_iter().fold(Routes::with_openapi(Document::openapi()), Routes::merge);
+    let guarded =
+        guarded.routes(routes!(metrics::get_metrics)).route(tunnel::PATH, get(tunnel::open));
+    let guarded = guarded
+        .route_layer(from_fn_with_state(app, idempotency::replay))
+        .route_layer(from_fn_with_state(app, auth::admit));
+    let (router, document) = guarded.routes(routes!(get_health)).split_for_parts();
+    let mut document = serde_json::to_value(document)?;
+    complete(&mut document);
+    let text = Bytes::from(document.to_string());
+    Ok(router
+        .route("/openapi.json", get(async move || ([(CONTENT_TYPE, "application/json")], text)))
+        .fallback(async || {
+            Code::NotFound.saying("there is no such route; /openapi.json lists them")
+        })
+        .method_not_allowed_fallback(async || {
+            Code::MethodNotAllowed.saying("the route does not take this method")
+        })
+        .with_state(app))
+}
