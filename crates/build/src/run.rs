@@ -164,6 +164,7 @@ impl Build<'_> {
         let (argv, workdir, user) = (run.argv.clone(), Some(run.workdir.clone()), run.user.clone());
         let command = Command { argv, env, workdir, user, ..Command::default() };
         let session = workshop.exec(command.clone(), WindowSize::default())?;
+        self.reporter.observer.running(session.input());
         let ended = self.cancellable(session.input(), || {
             session.finish(|_, bytes| {
                 work.tell(Event::Output(bytes));

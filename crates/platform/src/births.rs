@@ -63,11 +63,19 @@ impl Births {
         drawer::names(&self.folder).map(BTreeSet::from_iter)
     }
 
+    fn seize(&self, mark: &str) -> Option<File> {
+        File::open(self.folder.join(mark)).ok().filter(|file| file.try_lock().is_ok())
+    }
+
+    pub fn has_abandoned(&self) -> Result<bool> {
+        Ok(self.marks()?.iter().any(|mark| self.seize(mark).is_some()))
+    }
+
     /// Removes those of `vms` that have been abandoned.
     pub fn sweep(&self, engine: &Engine, vms: &[Record]) -> Result<()> {
         for mark in self.marks()? {
             let path = self.folder.join(&mark);
-            let Some(file) = File::open(&path).ok().filter(|file| file.try_lock().is_ok()) else {
+            let Some(file) = self.seize(&mark) else {
                 continue;
             };
             let (found, own) = (

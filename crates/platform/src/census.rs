@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use firesteel_engine::{Record, Status};
@@ -13,12 +13,16 @@ use crate::births::mark_of;
 use crate::sandbox::Note;
 use crate::{Lifetime, Replay, Sandbox, Tenant};
 
+/// For a tenant whose events nobody is following.
+const BETWEEN: Duration = Duration::from_secs(10);
+
 #[derive(Default)]
 pub struct Census {
     by_id: BTreeMap<String, Arc<Sandbox>>,
     ids: BTreeMap<String, String>,
     /// Those that a listing which is under way may still have.
     gone: BTreeSet<String>,
+    taken: Option<Instant>,
 }
 
 impl Tenant {
@@ -30,14 +34,15 @@ impl Tenant {
         lock(&self.census).by_id.len()
     }
 
-    /// By its whole id or its name. One that a command has just made may be missing.
+    /// By its whole id or its name, as of the last census.
     pub fn known(&self, wanted: &str) -> Option<Arc<Sandbox>> {
         let census = lock(&self.census);
         census.by_id.get(wanted).or_else(|| census.by_id.get(census.ids.get(wanted)?)).cloned()
     }
 
     pub fn find(&self, wanted: &str) -> Result<Arc<Sandbox>> {
-        if self.known(wanted).is_none() {
+        // A command may have given its name to another.
+        if self.known(wanted).is_none_or(|it| self.look_at(&it).is_err()) {
             self.refresh()?;
         }
         self.known(wanted)
@@ -109,11 +114,23 @@ impl Tenant {
         self.notes.put(&sandbox.id, &note).map(|()| *lock(&sandbox.note) = note)
     }
 
+    pub(crate) fn is_census_due(&self) -> Result<bool> {
+        let census = lock(&self.census);
+        let is_old = census.taken.is_none_or(|time| {
+            time.elapsed() > BETWEEN && !(census.by_id.is_empty() && census.gone.is_empty())
+        });
+        drop(census);
+        Ok(is_old || self.events.is_followed() || self.space.births.has_abandoned()?)
+    }
+
     /// Takes in what has changed without this server, and clears up what has been abandoned.
     pub fn refresh(&self) -> Result<()> {
         let (_turn, births, engine) =
             (lock(&self.counting), &self.space.births, &self.space.engine);
-        lock(&self.census).gone.clear();
+        {
+            let mut census = lock(&self.census);
+            (census.gone, census.taken) = (BTreeSet::new(), Some(Instant::now()));
+        }
         // A note is written after its VM has been made, so one of these that has no VM never will.
         let (began, notes, mut unborn) = (Instant::now(), self.notes.names()?, births.marks()?);
         let vms = engine.list()?;

@@ -58,6 +58,10 @@ impl Events {
         });
     }
 
+    pub(crate) fn is_followed(&self) -> bool {
+        !self.0.is_closed()
+    }
+
     pub fn last(&self) -> u64 {
         self.0.borrow().last()
     }

@@ -117,7 +117,9 @@ impl Platform {
                 // A command may have given a pool to a tenant that no caller has used.
                 platform.find_tenants()?;
             }
-            tenant.refresh()?;
+            if tenant.is_census_due()? {
+                tenant.refresh()?;
+            }
             tenant.enforce_lifetimes().inspect(|()| tenant.probe_pools())
         });
         platform.every(POOLS, |platform, tenant| {

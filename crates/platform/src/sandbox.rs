@@ -77,7 +77,7 @@ impl Sandbox {
         }
     }
 
-    /// As of its last change by this server, or at most a second or two ago.
+    /// As of its last change by this server, or of the last census.
     pub fn record<T>(&self, look: impl FnOnce(&Record) -> T) -> T {
         look(&lock(&self.record).0)
     }

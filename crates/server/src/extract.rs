@@ -113,7 +113,7 @@ impl<S: Sync> FromRequestParts<S> for Found {
 
     async fn from_request_parts(parts: &mut Parts, _: &S) -> Answer<Self> {
         let (tenant, id) = (caller(parts)?.tenant, segment(parts, "id").await?);
-        match tenant.known(&id) {
+        match tenant.known(&id).filter(|it| it.id == id) {
             Some(sandbox) => Ok(Self(sandbox)),
             None => blocking(move || tenant.find(&id)).await.map(Self),
         }

@@ -7,6 +7,7 @@ use std::os::fd::AsRawFd;
 use std::os::unix::fs::{FileTypeExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
+use std::task::{self, Poll};
 use std::time::Duration;
 use std::{fmt, io};
 
@@ -14,6 +15,7 @@ use anyhow::{Context, Result, ensure};
 use axum::Router;
 use axum::body::Body;
 use axum::response::IntoResponse;
+use futures_util::FutureExt;
 use hyper::service::service_fn;
 use hyper_util::rt::{TokioIo, TokioTimer};
 use rustix::net::sockopt;
@@ -31,7 +33,7 @@ use crate::{App, api, preview};
 pub const MOST_CONNECTIONS: usize = 4096;
 /// For the handshake and for each request's head, and so also between two requests.
 const PATIENCE: Duration = Duration::from_secs(10);
-const LONGEST_HEAD: usize = 64 << 10;
+const LONGEST_HEAD: usize = 256 << 10;
 /// A peer that has acknowledged nothing for this long has gone.
 const SILENCE: Duration = Duration::from_secs(60);
 
@@ -103,7 +105,7 @@ async fn converse(
         }
     });
     let mut http = hyper::server::conn::http1::Builder::new();
-    http.timer(TokioTimer::new()).header_read_timeout(PATIENCE).max_buf_size(4 * LONGEST_HEAD);
+    http.timer(TokioTimer::new()).header_read_timeout(PATIENCE).max_buf_size(LONGEST_HEAD);
     // What goes wrong here, the peer has done.
     let _ = http.serve_connection(TokioIo::new(stream), answer).with_upgrades().await;
 }
@@ -114,8 +116,8 @@ async fn accept_all<F: Future<Output = ()> + Send + 'static>(
 ) {
     let seats = Arc::new(Semaphore::new(MOST_CONNECTIONS));
     while let Ok(seat) = seats.clone().acquire_owned().await {
-        match accept().await {
-            Ok(work) => drop(tokio::spawn(async move { (work.await, drop(seat)) })),
+        match std::future::poll_fn(&accept).await {
+            Ok(stream) => drop(tokio::spawn(serve(stream).map(|()| drop(seat)))),
             Err(error) => {
                 say("error", &format!("cannot take a connection: {error}"));
                 tokio::time::sleep(Duration::from_millis(100)).await;
@@ -130,33 +132,32 @@ async fn serve_tcp(
     listener: TcpListener,
     tls: Option<TlsAcceptor>,
 ) {
-    accept_all(async move || {
-        let ((stream, address), router, tls) =
-            (listener.accept().await?, router.clone(), tls.clone());
-        Ok(async move {
+    let serve = |(stream, address): (TcpStream, SocketAddr)| {
+        let (router, tls, peer) = (router.clone(), tls.clone(), Peer::Tcp(address));
+        async move {
             match (tune(&stream), tls) {
                 (Err(_), _) => {}
-                (_, None) => converse(app, router, stream, Peer::Tcp(address)).await,
+                (_, None) => converse(app, router, stream, peer).await,
                 (_, Some(tls)) => {
                     if let Ok(Ok(stream)) = tokio::time::timeout(PATIENCE, tls.accept(stream)).await
                     {
-                        converse(app, router, stream, Peer::Tcp(address)).await;
+                        converse(app, router, stream, peer).await;
                     }
                 }
             }
-        })
-    })
-    .await;
+        }
+    };
+    accept_all(|context| listener.poll_accept(context), serve).await;
 }
 
 async fn serve_socket(app: &'static App, router: Router, listener: UnixListener) {
-    accept_all(async move || {
-        let ((stream, _), own) = (listener.accept().await?, rustix::process::geteuid().as_raw());
-        let peer =
-            if [own, 0].contains(&stream.peer_cred()?.uid()) { Peer::Owner } else { Peer::Other };
-        Ok(converse(app, router.clone(), stream, peer))
-    })
-    .await;
+    let serve = |(stream, _): (UnixStream, _)| {
+        let is_owner = stream
+            .peer_cred()
+            .is_ok_and(|it| [rustix::process::geteuid().as_raw(), 0].contains(&it.uid()));
+        converse(app, router.clone(), stream, if is_owner { Peer::Owner } else { Peer::Other })
+    };
+    accept_all(|context| listener.poll_accept(context), serve).await;
 }
 
 pub async fn run(app: &'static App, tls: Option<TlsAcceptor>) -> Result<()> {

@@ -82,6 +82,7 @@ pub async fn get_metrics(State(app): Shared) -> Answer<impl IntoResponse> {
         for tenant in app.platform.tenants() {
             let labels =
                 |key, value: &str| vec![("tenant", tenant.name.clone()), (key, value.into())];
+            tenant.refresh()?;
             for sandbox in tenant.sandboxes() {
                 sandboxes
                     .get_or_create(&labels("status", sandbox.record(|it| it.status.name())))

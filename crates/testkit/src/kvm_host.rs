@@ -38,6 +38,7 @@ pub fn on_kvm_host<F: FnOnce()>(body: F) {
         "--exact",
         test,
         "--nocapture",
+        "--include-ignored",
     ];
     let machine = Once { memory: ByteSize::gib(4), cpus: useful_cpus(), counted: false };
     assert_eq!(run_once(machine, &argv).unwrap(), PASSED, "{test} failed in the emulated host");

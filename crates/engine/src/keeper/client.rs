@@ -86,7 +86,7 @@ impl Client {
                     self.push(&Output::Exited(Exit::default()));
                 }
                 Input::Freeze => return Err(ErrorKind::InvalidData.into()),
-                Input::Signal(_) | Input::Resize(_) => agent.outbox.push(&input)?,
+                Input::Kill | Input::Signal(_) | Input::Resize(_) => agent.outbox.push(&input)?,
             }
         }
         Ok(())

@@ -1,0 +1,82 @@
+//! Images, builds, volumes and stacks.
+
+use firesteel_testkit::Registry;
+use serde_json::{Value, json};
+
+use super::{Server, events, eventually};
+
+#[test]
+fn a_pull_goes_only_where_the_token_allows() {
+    let (server, registry) = (Server::start(""), Registry::start());
+    let name = format!("{}/team/app", registry.address);
+    server.place.ok(&format!("fs tag busybox {name}; fs push {name}; fs rmi {name}"));
+    let port = registry.address.to_string().rsplit_once(':').unwrap().1.to_owned();
+    let wish = json!({ "image": format!("host.firesteel.internal:{port}/team/app") });
+    server.api.refuses("POST /v1/pulls", wish.clone(), "failed: the host itself");
+    // It has been reached, and beyond loopback must have TLS.
+    server.token(&format!("--tenant acme --allow-private host:{port}")).refuses(
+        "POST /v1/pulls",
+        wish,
+        "failed: TLS",
+    );
+}
+
+#[test]
+fn a_build_hides_its_secrets_and_ends_with_its_caller() {
+    let server = Server::start("");
+    let api = &server.api;
+    let wish = |script: &str| json!({ "dockerfile": format!("FROM busybox\nRUN --mount=type=secret,id=s {script}"), "secrets": { "s": "hunter2" } });
+    api.refuses("POST /v1/builds", wish("cat /run/secrets/s; false"), "failed: *******");
+    let stream = events(api.send(
+        "POST",
+        "/v1/builds/stream",
+        wish("cat /run/secrets/s; sleep 3600").to_string().as_bytes(),
+    ));
+    assert!(stream.into_iter().any(|it| it["text"] == "*******"));
+    eventually(|| server.place.ok("firesteel --tenant acme ps -aq").is_empty());
+}
+
+#[test]
+fn volumes_outlive_sandboxes_and_are_cloned() {
+    let server = Server::start("");
+    let (api, with) = (&server.api, |name: &str| {
+        server
+            .api
+            .create(json!({ "image": "busybox", "volumes": [{ "name": name, "path": "/data" }] }))
+    });
+    api.ok("POST /v1/volumes", json!({ "name": "one", "size_mib": 64 }));
+    let it = with("one");
+    api.sh(&it, "echo kept >/data/file");
+    assert_eq!(api.ok("PATCH /v1/volumes/one", json!({ "size_mib": 128 }))["size_mib"], 128);
+    api.refuses("DELETE /v1/volumes/one", Value::Null, "wrong_state: has the volume");
+    api.ok(&format!("DELETE {it}"), Value::Null);
+    api.ok("POST /v1/volumes", json!({ "name": "two", "from": "one" }));
+    api.ok("DELETE /v1/volumes/one", Value::Null);
+    assert_eq!(api.sh(&with("two"), "cat /data/file"), "kept\n");
+}
+
+#[test]
+fn a_stack_comes_up_forks_and_goes_down() {
+    let server = Server::start("");
+    let (api, common) = (&server.api, "image: busybox, stop_grace_period: 0s");
+    let compose = format!(
+        "services:
+  web: {{{common}, command: [sh, -c, 'echo $WORD >/tmp/index.html; httpd -f -h /tmp'], healthcheck: {{test: wget -qO- localhost, interval: 200ms, retries: 99}}}}
+  client: {{{common}, command: sleep 3600}}"
+    );
+    api.ok(
+        "PUT /v1/stacks/one",
+        json!({ "compose": compose, "env": { "WORD": "served" }, "wait": true }),
+    );
+    let copy = api.ok("POST /v1/stacks/one/fork", json!({ "name": "two" }));
+    api.ok("DELETE /v1/stacks/one?volumes=true", Value::Null);
+    assert_eq!(
+        api.sh(
+            &format!("/v1/sandboxes/{}", copy["members"][0]["sandbox"].as_str().unwrap()),
+            "wget -qO- web"
+        ),
+        "served\n"
+    );
+    server.place.ok(&server.afar("fs compose -p two fork three; fs compose -p two down"));
+    assert_eq!(api.get("/v1/stacks")["items"][0]["name"], "three");
+}
