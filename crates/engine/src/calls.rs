@@ -331,7 +331,7 @@ pub enum Order {
     Attach(Handle),
     /// Joins the socket to the agent. It has no answer.
     Agent(Handle),
-    Update(Update),
+    Update(Box<Update>),
     /// Counts the socket among those of [`Self::Wait`]. It has no answer.
     Watch(Handle),
     /// Has the guest's figures for its memory written to the socket. It has no answer.

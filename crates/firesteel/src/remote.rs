@@ -14,6 +14,8 @@ use serde_json::json;
 
 use crate::build_progress::{Display, Manner};
 
+type Writer = Box<dyn FnOnce(&mut dyn Write) -> Result<()> + Send>;
+
 #[derive(Deserialize)]
 pub struct Named {
     #[serde(flatten)]
@@ -89,7 +91,7 @@ pub fn build(
         offline: options.network.mode == NetMode::None,
         ..BuildRequest::default()
     };
-    let send = |write: Box<dyn FnOnce(&mut dyn Write) -> Result<()> + Send>| {
+    let send = |write: Writer| {
         anyhow::Ok(
             server.upload::<serde_json::Value>("/v1/uploads", write)?["id"]
                 .as_str()

@@ -13,8 +13,10 @@ use firesteel_proto::lock;
 
 use crate::admission::Counted;
 use crate::births::Birth;
-use crate::{Caller, Grant, Platform, PoolStatus, Tenant};
+use crate::{Caller, Platform, Pool, PoolStatus, Tenant};
 
+/// On each VM that a pool has started, for those who list them.
+const LABEL: &str = "firesteel.pool";
 const BETWEEN_PROBES: Duration = Duration::from_secs(30);
 const PATIENCE: Duration = Duration::from_secs(10);
 const PAUSES: [Duration; 2] = [Duration::from_millis(500), Duration::from_secs(60)];
@@ -141,7 +143,7 @@ impl Tenant {
                     tenant.stock(
                         &pool.template,
                         &snapshot,
-                        tenant.warm_up(platform, pool.grant, &snapshot),
+                        tenant.warm_up(platform, &pool, &snapshot),
                     );
                     drop(turn);
                     // The reconciler reports what goes wrong here, at its own next turn.
@@ -156,16 +158,16 @@ impl Tenant {
     fn warm_up(
         self: &Arc<Self>,
         platform: &'static Platform,
-        grant: Grant,
+        pool: &Pool,
         snapshot: &str,
     ) -> Result<Warm> {
         let (engine, birth) = (
-            Caller::new(platform, self.clone(), grant).engine(),
+            Caller::new(platform, self.clone(), pool.grant.clone()).engine(),
             self.space.births.begin(None, "sb")?,
         );
         let mut options = CopyOptions {
             name: Some(birth.name.clone()),
-            labels: birth.labels(BTreeMap::new()),
+            labels: birth.labels([(LABEL.into(), pool.template.clone())].into()),
             ..CopyOptions::default()
         };
         options.update.policy.reset = true;

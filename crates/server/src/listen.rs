@@ -111,8 +111,9 @@ async fn converse(
 }
 
 /// Gives each connection a task, and waits while there are too many.
-async fn accept_all<F: Future<Output = ()> + Send + 'static>(
-    mut accept: impl AsyncFnMut() -> io::Result<F>,
+async fn accept_all<S, F: Future<Output = ()> + Send + 'static>(
+    accept: impl Fn(&mut task::Context<'_>) -> Poll<io::Result<S>>,
+    serve: impl Fn(S) -> F,
 ) {
     let seats = Arc::new(Semaphore::new(MOST_CONNECTIONS));
     while let Ok(seat) = seats.clone().acquire_owned().await {

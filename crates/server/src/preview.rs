@@ -208,7 +208,8 @@ pub async fn forward(
                 let (near, far) = tokio::try_join!(near, far)?;
                 tokio::io::copy_bidirectional(&mut TokioIo::new(near), &mut TokioIo::new(far))
                     .await?;
-                anyhow::Ok(drop(kept))
+                drop(kept);
+                anyhow::Ok(())
             });
         }
         from_guest(&address, port, response.headers_mut(), is_upgrade);

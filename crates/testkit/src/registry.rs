@@ -38,7 +38,7 @@ impl Registry {
             new() { openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 2 "$@"; }
             new -subj /CN=ca -keyout ca.key -out ca.crt
             new -subj /CN=server -keyout tls.key -out tls.crt -CA ca.crt -CAkey ca.key \
-                -addext basicConstraints=CA:FALSE -addext "subjectAltName=IP:127.0.0.1,IP:$0"
+                -addext basicConstraints=CA:FALSE -addext "subjectAltName=IP:127.0.0.1,IP:$0,DNS:host.firesteel.internal"
             htpasswd -Bbc -C 4 htpasswd "$1" "$2""#;
         let bash = tool("bash").args(["-ec", script, Self::REMOTE, Self::USER, Self::PASSWORD]);
         bash.configure(|command| _ = command.current_dir(&folder)).run().succeeds();

@@ -21,7 +21,7 @@ pub(super) const PATIENCE: Duration = Duration::from_secs(5);
 impl Service {
     pub(super) fn update(&self, name: &str, update: Update) -> Result<()> {
         let vm = self.awake(name)?;
-        if order::<()>(&vm, &Order::Update(update.clone()))?.is_some() {
+        if order::<()>(&vm, &Order::Update(update.clone().into()))?.is_some() {
             return Ok(());
         }
         let mut vm = vm.lock(&self.state)?.ok_or_else(|| missing(name))?;

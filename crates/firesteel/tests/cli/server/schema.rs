@@ -55,7 +55,7 @@ fn schemathesis_finds_no_fault() {
             .configure(|it| _ = it.current_dir(&folder))
             .timeout(Duration::from_secs(1500))
             .run();
-        assert!(output.status.success(), "{}{}", output.stdout, output.stderr);
-        println!("{}", output.stdout.rsplit("SUMMARY").next().unwrap());
+        assert!(output.status.success(), "{}{}", output.text(), output.stderr);
+        println!("{}", output.text().rsplit("SUMMARY").next().unwrap());
     }
 }

@@ -140,7 +140,7 @@ fn kill_unclaimed(firesteel: &Firesteel, vms: &std::path::Path) -> Option<String
             .split(' ')
             .next()
             .unwrap();
-        vm["status"] == "running"
+        vm["spec"]["labels"]["firesteel.pool"] == "t"
             && firesteel.home().join("platform/tenants/acme/births").join(mark).is_file()
     })?;
     let name = waiting["spec"]["name"].as_str()?;

@@ -1,24 +1,33 @@
 //! Images, builds, volumes and stacks.
 
-use firesteel_testkit::Registry;
+use data_encoding::BASE64;
+use firesteel_testkit::{Image, Registry};
 use serde_json::{Value, json};
 
 use super::{Server, events, eventually};
 
 #[test]
-fn a_pull_goes_only_where_the_token_allows() {
-    let (server, registry) = (Server::start(""), Registry::start());
-    let name = format!("{}/team/app", registry.address);
-    server.place.ok(&format!("fs tag busybox {name}; fs push {name}; fs rmi {name}"));
-    let port = registry.address.to_string().rsplit_once(':').unwrap().1.to_owned();
-    let wish = json!({ "image": format!("host.firesteel.internal:{port}/team/app") });
-    server.api.refuses("POST /v1/pulls", wish.clone(), "failed: the host itself");
-    // It has been reached, and beyond loopback must have TLS.
-    server.token(&format!("--tenant acme --allow-private host:{port}")).refuses(
-        "POST /v1/pulls",
-        wish,
-        "failed: TLS",
+fn a_pull_goes_only_where_the_token_allows_and_has_only_its_own_credentials() {
+    let (server, registry) = (Server::start(""), Registry::start_private());
+    registry.push(&Image::SCRATCH.layout(), "team/app");
+    let port = registry.host.rsplit_once(':').unwrap().1;
+    let (host, login) = (
+        format!("host.firesteel.internal:{port}"),
+        BASE64.encode(format!("{}:{}", Registry::USER, Registry::PASSWORD).as_bytes()),
     );
+    let certificates = server.place.firesteel.user_folder().join(".docker/certs.d").join(&host);
+    server.place.ok(&format!(r#"mkdir -p {}; echo '{{"auths": {{"{host}": {{"auth": "{login}"}}}}}}' >~/.docker/config.json"#, certificates.display()));
+    std::fs::write(certificates.join("ca.crt"), std::fs::read(registry.ca()).unwrap()).unwrap();
+    let (image, allowed) = (
+        format!("{host}/team/app"),
+        server.token(&format!("--tenant acme --allow-private host:{port}")),
+    );
+    let wish =
+        json!({ "image": image, "username": Registry::USER, "password": Registry::PASSWORD });
+    server.api.refuses("POST /v1/pulls", wish.clone(), "failed: the host itself");
+    allowed.refuses("POST /v1/pulls", json!({ "image": image }), "failed: wants credentials");
+    assert_eq!(allowed.ok("POST /v1/pulls", wish)["settings"]["Entrypoint"], json!(["/echo"]));
+    server.place.ok("rm -r ~/.docker");
 }
 
 #[test]
