@@ -49,6 +49,8 @@ pub fn all() -> Vec<Study> {
         study("idle", BUSYBOX, 4096, idle as _),
         study("density", BUSYBOX, 8192, density as _),
         study("context", BUSYBOX, 4096, super::building::large_context as _),
+        study("lease", BUSYBOX, 4096, super::server::leases as _),
+        study("first-output", super::server::RUNTIMES, 4096, super::server::first_output as _),
         study("pause", SCRIBBLER, 8192, pause as _),
     ]);
     all

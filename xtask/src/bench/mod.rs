@@ -14,6 +14,7 @@ mod network;
 mod place;
 mod report;
 mod rows;
+mod server;
 mod stacks;
 mod storage;
 mod streams;

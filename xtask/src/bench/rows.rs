@@ -26,6 +26,8 @@ pub enum Rival {
     Runs,
     /// firesteel itself, with `compose up` of a new stack.
     Up,
+    /// firesteel itself, from the command line.
+    Cli,
 }
 
 #[derive(Clone, Copy)]
@@ -109,6 +111,7 @@ pub fn all() -> Vec<Row> {
     rows.extend(super::storage::rows());
     rows.extend(super::building::rows());
     rows.extend(super::stacks::rows());
+    rows.extend(super::server::rows());
     rows.push(Row {
         measure: "load",
         subject: images::TOOLCHAIN,

@@ -114,7 +114,7 @@ impl<'a> Server<'a> {
     pub fn end(&mut self, signal: Signal) {
         if let Some(process) = self.process.take() {
             process.signal(signal);
-            process.finish();
+let _ = process.finish();
         }
     }
 
@@ -155,7 +155,7 @@ impl Drop for Server<'_> {
                 clear 'pool ls' 'pool rm'; clear 'ps -a' 'rm -f'; clear 'template ls' 'template rm'
                 clear 'snapshot ls' 'snapshot rm'; clear 'volume ls' 'volume rm'; clear 'network ls' 'network rm'
             done"#;
-        self.place.run(clear);
+        let _ = self.place.run(clear);
     }
 }
 
