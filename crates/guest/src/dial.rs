@@ -1,10 +1,10 @@
 //! Joins an errand's streams to a TCP port of the guest, even one that listens only on loopback.
 
-use std::io::{self, Read};
+use std::io::{self, BufReader, Read};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpStream};
 
 use anyhow::Result;
-use firesteel_proto::agent::FailureKind;
+use firesteel_proto::agent::{CHUNK, FailureKind};
 use firesteel_proto::files::Verdict;
 use firesteel_proto::frame;
 use firesteel_proto::net::GUEST;
@@ -30,5 +30,7 @@ pub fn run(port: u16, mut input: impl Read + Send + 'static) -> Result<()> {
             std::process::exit(0);
         }
     });
-    Ok(io::copy(&mut server, &mut output).map(drop)?)
+    // Behind `dyn`, it is not spliced. A splice would lock the pipe while it waits, and so stop the agent.
+    let server: &mut dyn Read = &mut server;
+    Ok(io::copy(&mut BufReader::with_capacity(CHUNK, server), &mut output).map(drop)?)
 }

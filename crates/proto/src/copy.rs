@@ -9,10 +9,10 @@ use std::io::{self, Read};
 use serde::{Deserialize, Serialize};
 
 pub const ARGV: [&str; 2] = ["/proc/1/exe", "copy"];
-/// A workload that does nothing until it is stopped.
-pub const IDLE: [&str; 2] = ["/proc/1/exe", "idle"];
+/// A workload that does nothing until it is stopped. By this path, any user can start it.
+pub const IDLE: [&str; 2] = ["/proc/self/exe", "idle"];
 /// A process that ends at once.
-pub const NOTHING: [&str; 2] = ["/proc/1/exe", "nothing"];
+pub const NOTHING: [&str; 2] = ["/proc/self/exe", "nothing"];
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Errand {

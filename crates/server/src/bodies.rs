@@ -2,6 +2,8 @@
 
 use std::convert::Infallible;
 use std::io::{self, Read, Write};
+use std::pin::Pin;
+use std::task::{Context, Poll};
 use std::time::Duration;
 
 use axum::body::{Body, Bytes, HttpBody};
@@ -11,11 +13,14 @@ use axum::response::{IntoResponse, Response};
 use firesteel_engine::SessionInput;
 use firesteel_proto::ByteSize;
 use futures_util::{Stream, StreamExt, stream};
+use hyper::body::{Frame, SizeHint};
 use serde::Serialize;
+use tokio::runtime::Handle;
 use tokio::sync::mpsc;
 use tokio_util::io::{StreamReader, SyncIoBridge};
 
 use crate::error::{Answer, ApiError, Code};
+use crate::extract::small_body;
 
 const SILENCE: Duration = Duration::from_secs(30);
 const IN_FLIGHT: usize = 4;
@@ -31,6 +36,43 @@ pub struct HangUp(pub Option<SessionInput>);
 impl Drop for HangUp {
     fn drop(&mut self) {
         self.0.iter().for_each(SessionInput::hang_up);
+    }
+}
+
+/// A request's body. If a little of it is left unread, that is skipped, which keeps the connection of use.
+pub struct Skipped(Body, Handle);
+
+impl Skipped {
+    pub fn new(body: Body) -> Self {
+        Self(body, Handle::current())
+    }
+}
+
+impl HttpBody for Skipped {
+    type Data = Bytes;
+    type Error = axum::Error;
+
+    fn poll_frame(
+        mut self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+    ) -> Poll<Option<Result<Frame<Bytes>, axum::Error>>> {
+        Pin::new(&mut self.0).poll_frame(context)
+    }
+
+    fn is_end_stream(&self) -> bool {
+        self.0.is_end_stream()
+    }
+
+    fn size_hint(&self) -> SizeHint {
+        self.0.size_hint()
+    }
+}
+
+impl Drop for Skipped {
+    fn drop(&mut self) {
+        if !self.0.is_end_stream() {
+            self.1.spawn(small_body(std::mem::take(&mut self.0)));
+        }
     }
 }
 

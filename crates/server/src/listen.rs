@@ -26,6 +26,7 @@ use tokio::sync::Semaphore;
 use tokio_rustls::TlsAcceptor;
 use tower_service::Service;
 
+use crate::bodies::Skipped;
 use crate::journal::say;
 use crate::{App, api, preview};
 
@@ -93,7 +94,8 @@ async fn converse(
     peer: Peer,
 ) {
     let answer = service_fn(move |request: hyper::Request<hyper::body::Incoming>| {
-        let (mut request, mut router) = (request.map(Body::new), router.clone());
+        let (mut request, mut router) =
+            (request.map(|body| Body::new(Skipped::new(Body::new(body)))), router.clone());
         request.extensions_mut().insert(peer);
         async move {
             match preview::Address::of(app, &request) {

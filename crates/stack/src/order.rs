@@ -25,8 +25,8 @@ pub fn in_order<T: Sync>(
         Order::NeededFirst => role(&items[late]).needs(role(&items[early])),
         Order::NeededLast => role(&items[early]).needs(role(&items[late])),
     };
-    let (results, error) =
-        (&Vec::from_iter(items.iter().map(|_| OnceLock::new())), &OnceLock::new());
+    let first = OnceLock::new();
+    let (results, error) = (&Vec::from_iter(items.iter().map(|_| OnceLock::new())), &first);
     let mut counts = Vec::from_iter(
         (0..items.len()).map(|late| (0..items.len()).filter(|&early| awaits(late, early)).count()),
     );
@@ -48,5 +48,5 @@ pub fn in_order<T: Sync>(
             });
         }
     });
-    error.get().map_or(Ok(()), |error: &anyhow::Error| Err(anyhow::anyhow!("{error:#}")))
+    first.into_inner().map_or(Ok(()), Err)
 }

@@ -16,7 +16,10 @@ use super::microsandbox::{self, msb};
 use super::rows::{Rival, Row, Turn};
 use super::turns::{ANSWER, LOAD_TIMEOUT, Lab, settle};
 
-pub const RUNTIMES: Subject = Subject { image: Image { name: "runtimes", recipe: "debian_tar nodejs,python3 | tar_layer" }, mib: 280 };
+pub const RUNTIMES: Subject = Subject {
+    image: Image { name: "runtimes", recipe: "debian_tar nodejs,python3 | tar_layer" },
+    mib: 280,
+};
 const POOL: usize = 4;
 const LEASES: usize = 100;
 const TURNS: usize = 5;
@@ -24,8 +27,21 @@ const TURNS: usize = 5;
 const REST: Duration = Duration::from_millis(200);
 
 pub fn rows() -> [Row; 2] {
-    let row = |measure, ours: Turn, rival, theirs: Turn, target| Row { measure, subject: BUSYBOX, ours, rival, theirs, target, warm_ups: 2, turns: 9, host_mib: 3072 };
-    [row("pool", pooled, Rival::Microsandbox, unpooled, 50.0), row("api-create", create, Rival::Cli, run, 1.0)]
+    let row = |measure, ours: Turn, rival, theirs: Turn, target| Row {
+        measure,
+        subject: BUSYBOX,
+        ours,
+        rival,
+        theirs,
+        target,
+        warm_ups: 2,
+        turns: 9,
+        host_mib: 3072,
+    };
+    [
+        row("pool", pooled, Rival::Microsandbox, unpooled, 50.0),
+        row("api-create", create, Rival::Cli, run, 1.0),
+    ]
 }
 
 struct Server {
@@ -39,18 +55,33 @@ impl Server {
         firesteel::have(lab, subject).and_then(|()| settle())?;
         let (socket, command) = (lab.state(SIDE)?.join("socket"), || firesteel::firesteel(lab));
         let _ = command()?.args(["token", "revoke", "bench"]).run();
-        let token = command()?.args(["token", "create", "bench", "--tenant", "local"]).run().succeeds().trim().into();
+        let token = command()?
+            .args(["token", "create", "bench", "--tenant", "local"])
+            .run()
+            .succeeds()
+            .trim()
+            .into();
         let serve = command()?.args(["serve", "--keep-disk", "0", "--socket"]).arg(&socket);
         let log = std::fs::File::create(lab.state(SIDE)?.join("log"))?;
         let process = Some(serve.configure(|it| _ = it.stderr(log)).timeout(LOAD_TIMEOUT).spawn());
         let connect = |_| UnixStream::connect(&socket).inspect_err(|_| thread::sleep(REST)).ok();
-        Ok(Self { process, connection: BufReader::new((0..50).find_map(connect).context("the server does not answer")?), token })
+        Ok(Self {
+            process,
+            connection: BufReader::new(
+                (0..50).find_map(connect).context("the server does not answer")?,
+            ),
+            token,
+        })
     }
 
     /// `line` is a method and a path. The time leaves out the parsing of the answer.
     fn timed(&mut self, line: &str, body: &Value) -> Result<(Duration, Value)> {
-        let (body, token) = (if body.is_null() { String::new() } else { body.to_string() }, &self.token);
-        let request = format!("{line} HTTP/1.1\r\nHost: a\r\nAuthorization: Bearer {token}\r\nContent-Length: {}\r\n\r\n{body}", body.len());
+        let (body, token) =
+            (if body.is_null() { String::new() } else { body.to_string() }, &self.token);
+        let request = format!(
+            "{line} HTTP/1.1\r\nHost: a\r\nAuthorization: Bearer {token}\r\nContent-Length: {}\r\n\r\n{body}",
+            body.len()
+        );
         let (start, mut head) = (Instant::now(), String::new());
         self.connection.get_mut().write_all(request.as_bytes())?;
         while self.connection.read_line(&mut head)? > 2 {}
@@ -58,7 +89,11 @@ impl Server {
         let mut answer = vec![0; length.unwrap_or(0)];
         self.connection.read_exact(&mut answer)?;
         let time = start.elapsed();
-        ensure!(head.starts_with("HTTP/1.1 2"), "{line}: {head}{}", String::from_utf8_lossy(&answer));
+        ensure!(
+            head.starts_with("HTTP/1.1 2"),
+            "{line}: {head}{}",
+            String::from_utf8_lossy(&answer)
+        );
         Ok((time, serde_json::from_slice(&answer).unwrap_or_default()))
     }
 
@@ -67,14 +102,21 @@ impl Server {
     }
 
     fn remove(&mut self, sandbox: &Value) -> Result<()> {
-        self.call(&format!("DELETE /v1/sandboxes/{}", sandbox["id"].as_str().unwrap_or_default()), Value::Null).map(drop)
+        self.call(
+            &format!("DELETE /v1/sandboxes/{}", sandbox["id"].as_str().unwrap_or_default()),
+            Value::Null,
+        )
+        .map(drop)
     }
 
     /// Makes a sandbox and runs a command. Gives the time until its output, and until it has been removed.
     fn cycle(&mut self, wish: &Value, command: &[&str]) -> Result<[Duration; 2]> {
         thread::sleep(REST);
         let (start, sandbox) = (Instant::now(), self.call("POST /v1/sandboxes", wish.clone())?);
-        let result = self.call(&format!("POST /v1/sandboxes/{}/exec", sandbox["id"].as_str().unwrap_or_default()), json!({ "command": command }))?;
+        let result = self.call(
+            &format!("POST /v1/sandboxes/{}/exec", sandbox["id"].as_str().unwrap_or_default()),
+            json!({ "command": command }),
+        )?;
         let output = start.elapsed();
         ensure!(result["exit"]["code"] == 0 && result["stdout"] != "", "{result}");
         self.remove(&sandbox).map(|()| [output, start.elapsed()])
@@ -106,13 +148,29 @@ fn pooled(lab: &Lab, subject: Subject) -> Result<Duration> {
     let mut server = Server::start(lab, subject)?;
     server.call("PUT /v1/templates/t", json!({ "image": subject.image.name }))?;
     // The first is also this server's first request of each kind.
-    let mut cycle = || server.fill_pool().and_then(|()| server.cycle(&json!({ "template": "t" }), &["echo", ANSWER]));
+    let mut cycle = || {
+        server
+            .fill_pool()
+            .and_then(|()| server.cycle(&json!({ "template": "t" }), &["echo", ANSWER]))
+    };
     Ok(cycle().and_then(|_| cycle())?[1])
 }
 
 fn unpooled(lab: &Lab, subject: Subject) -> Result<Duration> {
     microsandbox::have(lab, subject).and_then(|()| settle())?;
-    let create = ["create", "--quiet", "--name", "it", "--pull", "never", "--cpus", "1", "--memory", "256M", subject.image.name];
+    let create = [
+        "create",
+        "--quiet",
+        "--name",
+        "it",
+        "--pull",
+        "never",
+        "--cpus",
+        "1",
+        "--memory",
+        "256M",
+        subject.image.name,
+    ];
     let start = Instant::now();
     for words in [&create[..], &["exec", "it", "--", "echo", ANSWER], &["rm", "-f", "it"]] {
         msb(lab)?.args(words).timeout(lab.patience).run().succeeds();
@@ -121,17 +179,25 @@ fn unpooled(lab: &Lab, subject: Subject) -> Result<Duration> {
 }
 
 fn create(lab: &Lab, subject: Subject) -> Result<Duration> {
-    let (mut server, wish) = (Server::start(lab, subject)?, json!({ "image": subject.image.name, "command": ["sleep", "3600"] }));
+    let (mut server, wish) = (
+        Server::start(lab, subject)?,
+        json!({ "image": subject.image.name, "command": ["sleep", "3600"] }),
+    );
     let mut create = || {
         thread::sleep(REST);
-        server.timed("POST /v1/sandboxes", &wish).and_then(|(time, sandbox)| server.remove(&sandbox).map(|()| time))
+        server
+            .timed("POST /v1/sandboxes", &wish)
+            .and_then(|(time, sandbox)| server.remove(&sandbox).map(|()| time))
     };
     create().and_then(|_| create())
 }
 
 fn run(lab: &Lab, subject: Subject) -> Result<Duration> {
     settle()?;
-    let (command, start) = (firesteel::firesteel(lab)?.args(["run", "-d", subject.image.name, "sleep", "3600"]), Instant::now());
+    let (command, start) = (
+        firesteel::firesteel(lab)?.args(["run", "-d", subject.image.name, "sleep", "3600"]),
+        Instant::now(),
+    );
     let (id, time) = (command.run().succeeds(), start.elapsed());
     firesteel::firesteel(lab)?.args(["rm", "-f", id.trim()]).run().succeeds();
     Ok(time)
@@ -144,7 +210,8 @@ fn percentile(times: &mut [Duration], part: usize) -> f64 {
 
 /// In turns, each after the same rest.
 pub fn leases(lab: &Lab, subject: Subject) -> Result<Vec<Figure>> {
-    let (mut server, mut checks, mut leases) = (Server::start(lab, subject)?, Vec::new(), Vec::new());
+    let (mut server, mut checks, mut leases) =
+        (Server::start(lab, subject)?, Vec::new(), Vec::new());
     server.call("PUT /v1/templates/t", json!({ "image": subject.image.name }))?;
     for _ in 0..LEASES {
         server.fill_pool().inspect(|()| thread::sleep(REST / 10))?;
@@ -155,15 +222,25 @@ pub fn leases(lab: &Lab, subject: Subject) -> Result<Vec<Figure>> {
         server.remove(&sandbox)?;
     }
     let both = [("/healthz", checks), ("A lease", leases)].into_iter();
-    Ok(both.flat_map(|(what, mut times)| [50, 95].map(|part| figure(format!("{what}, p{part}"), percentile(&mut times, part), "ms"))).collect())
+    Ok(both
+        .flat_map(|(what, mut times)| {
+            [50, 95]
+                .map(|part| figure(format!("{what}, p{part}"), percentile(&mut times, part), "ms"))
+        })
+        .collect())
 }
 
 pub fn first_output(lab: &Lab, subject: Subject) -> Result<Vec<Figure>> {
-    let (mut server, image, mut figures) = (Server::start(lab, subject)?, subject.image.name, Vec::new());
+    let (mut server, image, mut figures) =
+        (Server::start(lab, subject)?, subject.image.name, Vec::new());
     for command in [&["node", "-v"][..], &["python3", "-c", "import asyncio, json; print(1)"]] {
         let ready = Vec::from_iter(command.iter().map(|word| format!("'{word}'"))).join(" ");
         server.call("PUT /v1/templates/t", json!({ "image": image, "ready": ready }))?;
-        for (from, wish) in [("its image", json!({ "image": image })), ("a template", json!({ "template": "t" })), ("a pool", json!({ "template": "t" }))] {
+        for (from, wish) in [
+            ("its image", json!({ "image": image })),
+            ("a template", json!({ "template": "t" })),
+            ("a pool", json!({ "template": "t" })),
+        ] {
             let mut turn = |_| {
                 if from == "a pool" {
                     server.fill_pool()?;
@@ -171,7 +248,11 @@ pub fn first_output(lab: &Lab, subject: Subject) -> Result<Vec<Figure>> {
                 Ok(server.cycle(&wish, command)?[0])
             };
             let mut times = (0..=TURNS).map(&mut turn).collect::<Result<Vec<_>>>()?;
-            figures.push(figure(format!("{}, from {from}", command[0]), percentile(&mut times[1..], 50), "ms"));
+            figures.push(figure(
+                format!("{}, from {from}", command[0]),
+                percentile(&mut times[1..], 50),
+                "ms",
+            ));
         }
         server.call("DELETE /v1/pools/t", Value::Null)?;
     }

@@ -114,7 +114,7 @@ impl<'a> Server<'a> {
     pub fn end(&mut self, signal: Signal) {
         if let Some(process) = self.process.take() {
             process.signal(signal);
-let _ = process.finish();
+            let _ = process.finish();
         }
     }
 
