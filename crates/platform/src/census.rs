@@ -15,6 +15,8 @@ use crate::{Lifetime, Replay, Sandbox, Tenant};
 
 /// For a tenant whose events nobody is following.
 const BETWEEN: Duration = Duration::from_secs(10);
+/// To put a guest to sleep that has not let that happen.
+const BETWEEN_TRIES: Duration = Duration::from_secs(300);
 
 #[derive(Default)]
 pub struct Census {
@@ -173,7 +175,15 @@ impl Tenant {
             } else if sandbox.has_idled(idle_seconds)
                 && sandbox.record(|it| it.status == Status::Running)
             {
-                self.space.engine.sleep(&sandbox.handle).and_then(|()| self.look_at(sandbox))
+                let mut failed = lock(&sandbox.failed_to_sleep);
+                if failed.is_some_and(|time| time.elapsed() < BETWEEN_TRIES) {
+                    return Ok(());
+                }
+                self.space
+                    .engine
+                    .sleep(&sandbox.handle)
+                    .inspect_err(|_| *failed = Some(Instant::now()))?;
+                self.look_at(sandbox)
             } else {
                 Ok(())
             }

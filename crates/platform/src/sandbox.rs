@@ -53,6 +53,7 @@ pub struct Sandbox {
     pub(crate) processes: Mutex<BTreeMap<u64, Arc<Process>>>,
     /// Its users share this. Putting it to sleep, or removing it, for being idle takes it alone.
     pub(crate) gate: Arc<RwLock<()>>,
+    pub(crate) failed_to_sleep: Mutex<Option<Instant>>,
     used: Mutex<Instant>,
 }
 
@@ -73,6 +74,7 @@ impl Sandbox {
             note: note.into(),
             processes: Mutex::default(),
             gate: Arc::default(),
+            failed_to_sleep: Mutex::default(),
             used: now.into(),
         }
     }

@@ -1,7 +1,5 @@
 //! Who is calling, and whether they may. Every route but the two open ones passes here.
 
-use std::collections::HashMap;
-use std::sync::{Arc, Mutex};
 use std::task::Poll;
 use std::time::{Duration, Instant};
 
@@ -12,21 +10,15 @@ use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
 use firesteel_host::LOCAL_TENANT;
 use firesteel_platform::{Caller, Scope};
-use firesteel_proto::lock;
 use futures_util::{FutureExt, StreamExt, stream};
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
-use crate::error::{Answer, Code, blocking};
+use crate::error::{Answer, Code};
 use crate::journal::Entry;
 use crate::listen::Peer;
+use crate::seats::{SEAT, Seat, blocking};
 use crate::{App, Shared};
 
-/// For each tenant's callers, and again for its previews, so that none takes all of the server.
-const MOST_AT_ONCE: usize = 1024;
 const BETWEEN_CHECKS: Duration = Duration::from_secs(1);
-
-#[derive(Default)]
-pub struct Seats(Mutex<HashMap<(String, bool), Arc<Semaphore>>>);
 
 /// A request that has been let in.
 #[derive(Clone)]
@@ -34,20 +26,7 @@ pub struct Pass {
     /// Without one, it is this user, on the socket.
     pub token: Option<String>,
     secret: Option<String>,
-    _seat: Arc<OwnedSemaphorePermit>,
-}
-
-impl Seats {
-    pub fn take(&self, tenant: &str, for_preview: bool) -> Answer<OwnedSemaphorePermit> {
-        let seats = lock(&self.0)
-            .entry((tenant.into(), for_preview))
-            .or_insert_with(|| Semaphore::new(MOST_AT_ONCE).into())
-            .clone();
-        seats.try_acquire_owned().map_err(|_| {
-            Code::TooManyRequests
-                .saying(format_args!("a tenant has at most {MOST_AT_ONCE} requests at once"))
-        })
-    }
+    pub seat: Seat,
 }
 
 impl Pass {
@@ -106,14 +85,14 @@ async fn identify(app: &'static App, headers: &HeaderMap, peer: Peer) -> Answer<
             }
             Some(Some(token)) => (Some(token.name), token.tenant, token.grant),
         };
-    let _seat = app.seats.take(&tenant, false)?.into();
+    let seat = app.seats.take(&tenant, false)?;
     let tenant = match app.platform.known_tenant(&tenant) {
         Some(known) => known,
         None => blocking(move || app.platform.tenant(&tenant)).await?,
     };
     Ok((
         Caller::new(app.platform, tenant, grant),
-        Pass { token, secret: secret.map(String::from), _seat },
+        Pass { token, secret: secret.map(String::from), seat },
     ))
 }
 
@@ -154,7 +133,7 @@ pub async fn admit(
         Ok((caller, pass)) => {
             request.extensions_mut().insert(caller);
             request.extensions_mut().insert(pass.clone());
-            let response = next.run(request).await;
+            let response = SEAT.scope(pass.seat.clone(), next.run(request)).await;
             response.map(|body| until_lapsed(app, pass, body))
         }
     };

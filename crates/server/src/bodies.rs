@@ -108,7 +108,7 @@ pub fn produce<T: Send + 'static>(
     work: impl FnOnce(&mpsc::Sender<T>) + Send + 'static,
 ) -> impl Stream<Item = T> + Send + Unpin {
     let (sender, mut items) = mpsc::channel(IN_FLIGHT);
-    tokio::task::spawn_blocking(move || work(&sender));
+    crate::seats::spawn(move || work(&sender));
     stream::poll_fn(move |context| {
         let _kept = &keep;
         items.poll_recv(context)

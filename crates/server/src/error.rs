@@ -135,10 +135,3 @@ impl IntoResponse for ApiError {
         response
     }
 }
-
-/// Does work that waits on a thread of its own. If the caller has gone, its result is dropped there.
-pub async fn blocking<T: Send + 'static>(
-    work: impl FnOnce() -> anyhow::Result<T> + Send + 'static,
-) -> Answer<T> {
-    Ok(tokio::task::spawn_blocking(work).await.map_err(|error| Code::Internal.saying(error))??)
-}

@@ -12,7 +12,8 @@ use firesteel_platform::{Caller, Sandbox, Use};
 use http_body_util::{BodyExt, LengthLimitError, Limited};
 use serde::de::DeserializeOwned;
 
-use crate::error::{Answer, ApiError, Code, blocking};
+use crate::error::{Answer, ApiError, Code};
+use crate::seats::blocking;
 
 const LONGEST_JSON: usize = 2 << 20;
 const JSON_TIME: Duration = Duration::from_secs(10);

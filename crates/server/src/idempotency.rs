@@ -16,6 +16,7 @@ use firesteel_proto::lock;
 use crate::Shared;
 use crate::error::{Answer, ApiError, Code};
 use crate::extract::{Who, small_body};
+use crate::seats::SEAT;
 
 pub const HEADER: &str = "Idempotency-Key";
 const KEPT_FOR: Duration = Duration::from_secs(86400);
@@ -85,7 +86,7 @@ pub async fn replay(
     let hash = Digest::of(&[parts.uri.to_string().as_bytes(), b" ", &body].concat()).hex();
     parts.extensions.insert(Replay { key: key.clone(), request: hash.clone() });
     // It goes on if the caller goes away, since the caller is then to ask again.
-    let task = tokio::spawn(async move {
+    let task = tokio::spawn(SEAT.scope(SEAT.get(), async move {
         let mut slot = app.replays.slot(&key).lock_owned().await;
         if let Some((first, head, body)) = &*slot {
             return if *first == hash {
@@ -101,6 +102,6 @@ pub async fn replay(
         *slot = head.status.is_success().then(|| (hash, head.clone(), body.clone()));
         app.replays.settle(key, body.len());
         Ok(Response::from_parts(head, Body::from(body)))
-    });
+    }));
     task.await.map_err(|error| Code::Internal.saying(error))?
 }

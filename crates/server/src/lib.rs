@@ -13,6 +13,7 @@ mod listen;
 mod metrics;
 mod preview;
 mod progress;
+mod seats;
 mod tls;
 mod tunnel;
 
@@ -52,7 +53,7 @@ struct App {
     journal: journal::Journal,
     metrics: metrics::Metrics,
     replays: idempotency::Replays,
-    seats: auth::Seats,
+    seats: seats::Seats,
     uploads: api::uploads::Uploads,
 }
 

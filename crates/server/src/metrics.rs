@@ -15,7 +15,8 @@ use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 use prometheus_client::registry::Registry;
 
 use crate::Shared;
-use crate::error::{Answer, blocking};
+use crate::error::Answer;
+use crate::seats::blocking;
 
 type Labels = Vec<(&'static str, String)>;
 type Times = Family<Labels, Histogram>;

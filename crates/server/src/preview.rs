@@ -15,8 +15,9 @@ use http_body_util::BodyExt;
 use hyper_util::rt::TokioIo;
 
 use crate::App;
-use crate::error::{Answer, Code, blocking};
+use crate::error::{Answer, Code};
 use crate::extract::awake;
+use crate::seats::{SEAT, blocking};
 
 pub const PREFIX: &str = "/previews/";
 const SANDBOX: &str = "sandbox allow-downloads allow-forms allow-modals allow-pointer-lock allow-popups allow-scripts";
@@ -192,12 +193,11 @@ pub async fn forward(
     to_guest(app, &address, port, &mut request)
         .map_err(|_| Code::InvalidRequest.saying("the path is not valid"))?;
     let pass_on = async {
-        let socket = blocking(move || caller.engine().dial(&handle, port)).await?;
-        socket.set_nonblocking(true)?;
-        let (mut sender, connection) = hyper::client::conn::http1::handshake(TokioIo::new(
-            tokio::net::UnixStream::from_std(socket)?,
-        ))
-        .await?;
+        let socket =
+            SEAT.scope(seat.clone(), blocking(move || caller.engine().dial(&handle, port))).await?;
+        let (mut sender, connection) =
+            hyper::client::conn::http1::handshake(TokioIo::new(crate::tunnel::unblocked(socket)?))
+                .await?;
         tokio::spawn(connection.with_upgrades());
         let near = hyper::upgrade::on(&mut request);
         let (mut response, kept) = (sender.send_request(request).await?, Arc::new((seat, sandbox)));

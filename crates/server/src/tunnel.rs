@@ -22,10 +22,11 @@ use tokio::net::UnixStream;
 use tokio::time::timeout;
 
 use crate::auth::Pass;
-use crate::error::{Answer, Code, blocking};
+use crate::error::{Answer, Code};
 use crate::extract::Who;
 use crate::journal::Entry;
 use crate::listen::Peer;
+use crate::seats::{SEAT, blocking};
 use crate::{App, Shared};
 
 pub const PATH: &str = "/v1/engine";
@@ -61,7 +62,7 @@ pub async fn open(
     tokio::spawn(async move {
         let stream = upgrade.await?;
         tokio::select! {
-            served = serve(app, (caller, pass.clone()), peer, stream) => served,
+            served = SEAT.scope(pass.seat.clone(), serve(app, (caller, pass.clone()), peer, stream)) => served,
             () = pass.lapsed(app) => Ok(()),
         }
     });

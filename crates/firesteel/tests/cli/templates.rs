@@ -45,7 +45,7 @@ fn ready_made_ones_start_their_languages() {
         (Image::LANGUAGES, "golang:1", "go", "go version"),
     ] {
         let script = format!(
-            "fs tag {} {name}; fs template create {kind}; fs template run --name $N{kind} {kind}
+            "fs tag {} {name}; fs template create {kind}; fs template run --name ${{N}}{kind} {kind}
             within {kind} '{command} >&2; pwd'; fs template rm {kind}; fs rmi {name}",
             place.firesteel.load(image)
         );

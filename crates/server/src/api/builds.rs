@@ -17,9 +17,10 @@ use utoipa_axum::routes;
 use super::Routes;
 use super::images::{Image, describe};
 use crate::bodies::{event, events, produce};
-use crate::error::{Answer, ApiError, Code, blocking};
+use crate::error::{Answer, ApiError, Code};
 use crate::extract::{Input, Who};
 use crate::progress::{self, Progress};
+use crate::seats::blocking;
 use crate::{App, Shared};
 
 pub fn routes() -> Routes {

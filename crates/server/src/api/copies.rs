@@ -14,8 +14,9 @@ use super::paging::{Page, Paging};
 use super::sandboxes::{View, view};
 use super::{Routes, time};
 use crate::Shared;
-use crate::error::{Answer, Code, blocking};
+use crate::error::{Answer, Code};
 use crate::extract::{Input, Name, Query, Used, Who};
+use crate::seats::blocking;
 
 pub fn routes() -> Routes {
     let all = [

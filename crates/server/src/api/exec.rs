@@ -15,8 +15,9 @@ use utoipa::ToSchema;
 use utoipa_axum::routes;
 
 use super::{Routes, processes};
-use crate::error::{Answer, Code, blocking};
+use crate::error::{Answer, Code};
 use crate::extract::{Awake, Input, Who};
+use crate::seats::blocking;
 
 /// For each stream.
 const MOST_OUTPUT: usize = 8 << 20;

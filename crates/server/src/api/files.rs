@@ -24,8 +24,9 @@ use super::Routes;
 use super::paging::{Page, Paging};
 use crate::Shared;
 use crate::bodies::{Binary, HangUp, download, event, events, produce, upload};
-use crate::error::{Answer, Code, blocking};
+use crate::error::{Answer, Code};
 use crate::extract::{Awake, Input, Query, Who};
+use crate::seats::blocking;
 
 pub fn routes() -> Routes {
     let all = [

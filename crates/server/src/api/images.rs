@@ -16,8 +16,9 @@ use super::paging::{Page, Paging};
 use super::uploads::spool;
 use crate::Shared;
 use crate::bodies::{Binary, download};
-use crate::error::{Answer, Code, blocking};
+use crate::error::{Answer, Code};
 use crate::extract::{Input, Name, Query, Who};
+use crate::seats::blocking;
 
 pub fn routes() -> Routes {
     let all = [

@@ -13,8 +13,9 @@ use utoipa_axum::routes;
 use super::Routes;
 use super::sandboxes::{View, view};
 use crate::bodies::{Binary, HangUp, download};
-use crate::error::{Answer, blocking};
+use crate::error::Answer;
 use crate::extract::{Found, Query, Used, Who};
+use crate::seats::blocking;
 
 const GRACE: Duration = Duration::from_secs(10);
 

@@ -22,8 +22,9 @@ use super::exec::{Exec, Exit, Window};
 use super::paging::{Page, Paging};
 use crate::Shared;
 use crate::bodies::{Binary, event, events, upload};
-use crate::error::{Answer, Code, blocking};
+use crate::error::{Answer, Code};
 use crate::extract::{Awake, Found, Input, Name, Query, Used, Who};
+use crate::seats::blocking;
 
 pub fn routes() -> Routes {
     let all = [

@@ -16,9 +16,10 @@ use utoipa_axum::routes;
 
 use super::paging::{Page, Paging};
 use super::{Routes, time};
-use crate::error::{Answer, blocking};
+use crate::error::Answer;
 use crate::extract::{Found, Input, Query, Used, Who};
 use crate::journal::Made;
+use crate::seats::blocking;
 use crate::{Shared, idempotency, progress};
 
 pub fn routes() -> Routes {

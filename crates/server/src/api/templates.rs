@@ -9,9 +9,10 @@ use utoipa_axum::routes;
 
 use super::Routes;
 use super::paging::{Page, Paging};
-use crate::error::{Answer, Code, blocking};
+use crate::error::{Answer, Code};
 use crate::extract::{Input, Name, Query, Who};
 use crate::progress;
+use crate::seats::blocking;
 
 pub fn routes() -> Routes {
     let all = [

@@ -22,8 +22,9 @@ use utoipa_axum::routes;
 
 use super::Routes;
 use crate::bodies::{Binary, upload};
-use crate::error::{Answer, Code, blocking};
+use crate::error::{Answer, Code};
 use crate::extract::{Query, Who};
+use crate::seats::blocking;
 use crate::{App, Shared};
 
 const KEPT_FOR: Duration = Duration::from_secs(600);

@@ -11,8 +11,9 @@ use utoipa_axum::routes;
 
 use super::paging::{Page, Paging};
 use super::{Routes, time};
-use crate::error::{Answer, Code, blocking};
+use crate::error::{Answer, Code};
 use crate::extract::{Input, Name, Query, Who};
+use crate::seats::blocking;
 
 pub fn routes() -> Routes {
     Routes::new().routes(routes!(create_volume, list_volumes)).routes(routes!(
