@@ -24,10 +24,13 @@ fn schemathesis_finds_no_fault() {
     api.ok("POST /v1/volumes", json!({ "name": "subject" }));
     api.ok("PUT /v1/templates/subject", json!({ "image": "busybox" }));
     api.ok("POST /v1/images/busybox/tags", json!({ "name": "subject" }));
+    let id = it.rsplit('/').next().unwrap();
     // First on what exists, but for the routes that would take that away. Streams that never end are left out.
     for (settings, left_out) in [
         (
-            "[parameters]\nid = 'subject'\nname = 'subject'\n'query.path' = '/tmp'\n'query.follow' = false\n",
+            &*format!(
+                "[parameters]\nid = '{id}'\n'path.name' = 'subject'\n'query.path' = '/tmp'\n'query.follow' = false\n"
+            ),
             "^(remove_(sandbox|snapshot|volume|template|image)|(pause|stop|sleep)_sandbox|get_events|watch_files)$",
         ),
         ("", "^get_events$"),

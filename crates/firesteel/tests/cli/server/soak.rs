@@ -84,6 +84,7 @@ fn soak(cycles: usize) {
                     .map(|it| cycle(&api, it)),
             )
         };
+        killed.extend(kill_unclaimed(&firesteel, &vms));
         let workers = [(); AT_ONCE].map(|()| scope.spawn(work));
         let mut due = 0;
         while !workers.iter().all(|it| it.is_finished()) {
@@ -92,11 +93,12 @@ fn soak(cycles: usize) {
                 continue;
             }
             random = random.wrapping_mul(6364136223846793005).wrapping_add(1442695040888963407);
-            due = next.load(SeqCst) + 10 + (random >> 59) as usize;
-            if random >> 40 & 3 == 0 {
+            due = next.load(SeqCst) + 1 + (random >> 33) as usize % cycles.isqrt();
+            if killed.len() > 2 * restarts || random >> 62 == 0 {
                 server.end(Signal::KILL);
                 server.run();
                 restarts += 1;
+                println!("killed the server in cycle {}", next.load(SeqCst));
                 continue;
             }
             // The server stands still meanwhile, so the VM is surely not yet anyone's when it dies.
@@ -159,11 +161,11 @@ fn kill_unclaimed(firesteel: &Firesteel, vms: &std::path::Path) -> Option<String
 
 #[test]
 fn a_short_soak_loses_and_leaks_nothing() {
-    on_kvm_host(|| soak(200));
+    on_kvm_host(|| soak(80));
 }
 
 #[test]
-#[ignore = "under emulation it takes a quarter of an hour"]
+#[ignore = "under emulation it takes half an hour"]
 fn a_long_soak_loses_and_leaks_nothing() {
     on_kvm_host(|| soak(2000));
 }
