@@ -30,7 +30,7 @@ pub fn on_kvm_host<F: FnOnce()>(body: F) {
     let settings = [format!("{INSIDE}=1"), format!("TMPDIR={SCRATCH}")];
     let argv = [
         "timeout",
-        "30m",
+        "90m",
         "env",
         &settings[0],
         &settings[1],

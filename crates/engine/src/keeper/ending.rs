@@ -67,20 +67,27 @@ impl Keeper {
         // The user's TAP device and drives are free only once the VMM has gone.
         let has_users_own =
             matches!(spec.network.mode, NetMode::Own(_)) || !spec.mounts.drives.is_empty();
-        if keep || status == Status::Asleep || has_users_own || spec.mounts.outlive() {
+        if keep
+            || stopping.is_some()
+            || status == Status::Asleep
+            || has_users_own
+            || spec.mounts.outlive()
+        {
             guest.vmm.kill();
         }
         if has_users_own {
             let _ = guest.vmm.process.wait();
         }
         drop(attached);
-        let remains = record(&state, vm, &status, keep).unwrap_or_else(|error| {
+        let mut remains = record(&state, vm, &status, keep).unwrap_or_else(|error| {
             if let Status::Stopped(ending) = &mut status {
                 ending.error.get_or_insert(format!("{error:#}"));
             }
             (None, None)
         });
         waiters.extend(super::orders::late_waiters(presence, callers));
+        // Whoever is removing it then does not wait for KVM to take the machine apart.
+        remains.1.take_if(|_| stopping.is_some());
         let guest = (status != Status::Asleep).then_some(guest);
 
         waiters.iter().for_each(|waiter| answer(waiter, Ok(&status)));

@@ -49,6 +49,7 @@ impl Keeper {
         match order {
             Order::Destroy => {
                 self.waiters.push(caller);
+                self.keep &= self.vm.record.spec.mounts.outlive();
                 self.destroy()?;
             }
             Order::Stop { grace, keep } => {

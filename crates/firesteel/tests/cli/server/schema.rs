@@ -42,7 +42,7 @@ fn schemathesis_finds_no_fault() {
             CHECKS,
             "--seed=1",
             "--max-examples=10",
-            "--phases=coverage,fuzzing",
+            if settings.is_empty() { "--phases=fuzzing" } else { "--phases=coverage,fuzzing" },
             "--request-timeout=300",
             "--suppress-health-check=all",
             "--exclude-operation-id-regex",

@@ -165,7 +165,7 @@ fn a_short_soak_loses_and_leaks_nothing() {
 }
 
 #[test]
-#[ignore = "under emulation it takes half an hour"]
+#[ignore = "under emulation it takes an hour"]
 fn a_long_soak_loses_and_leaks_nothing() {
     on_kvm_host(|| soak(2000));
 }
