@@ -128,7 +128,7 @@ impl Build<'_> {
             Ok,
         )?;
         let mut spec = spec(self.options, image, below.image.is_none(), mounts);
-        if run.has_network {
+        if run.has_network && self.options.network.mode != NetMode::None {
             spec.network = self.options.network.clone();
         }
         let workshop = self.engine()?.workshop(spec)?;

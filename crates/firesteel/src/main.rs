@@ -39,9 +39,7 @@ fn main() -> ExitCode {
         None => match commands::Cli::read() {
             Ok(cli) => cli.run(),
             // Here the usual code for a wrong flag would pass for the command's own.
-            Err(error)
-                if error.use_stderr() && ["run", "repo", "exec"].iter().any(|it| first == *it) =>
-            {
+            Err(error) if error.use_stderr() && passes_on_a_code() => {
                 let _ = error.print();
                 Ok(FailureKind::Other.exit_code().into())
             }
@@ -52,4 +50,17 @@ fn main() -> ExitCode {
         eprintln!("firesteel: {error:#}");
         ExitCode::FAILURE
     })
+}
+
+/// Whether the command, after any flags for all commands, is one that exits as a process in a VM has.
+fn passes_on_a_code() -> bool {
+    let mut words = env::args_os().skip(1);
+    while let Some(word) = words.next() {
+        match word.to_str().unwrap_or_default() {
+            "-H" | "--host" | "--tenant" => drop(words.next()),
+            word if !word.starts_with('-') => return ["run", "repo", "exec"].contains(&word),
+            _ => {}
+        }
+    }
+    false
 }

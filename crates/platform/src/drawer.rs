@@ -1,16 +1,21 @@
 //! A folder with one small JSON file for each thing of a kind, which only its owner can read.
 
+use std::collections::HashMap;
 use std::fs::DirBuilder;
 use std::io::Write;
-use std::marker::PhantomData;
-use std::os::unix::fs::DirBuilderExt;
+use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex};
 
 use anyhow::{Context, Result};
 use firesteel_engine::{Document, check_name, if_found, parse_document, print_document};
+use firesteel_proto::lock;
 
 #[derive(Clone)]
-pub struct Drawer<T>(PathBuf, PhantomData<T>);
+pub struct Drawer<T>(PathBuf, Arc<Mutex<HashMap<String, (Stamp, T)>>>);
+
+/// It differs for each file that takes a name.
+type Stamp = (u64, i64, i64);
 
 pub fn create(folder: &Path) -> Result<()> {
     DirBuilder::new()
@@ -34,7 +39,7 @@ pub fn names(folder: &Path) -> Result<Vec<String>> {
 impl<T: Document> Drawer<T> {
     /// `T::FILE` names its folder.
     pub fn within(parent: &Path) -> Self {
-        Self(parent.join(T::FILE), PhantomData)
+        Self(parent.join(T::FILE), Arc::default())
     }
 
     fn path(&self, name: &str) -> Result<PathBuf> {
@@ -48,6 +53,24 @@ impl<T: Document> Drawer<T> {
             parse_document(&text).with_context(|| format!("cannot read {}", path.display()))
         })
         .transpose()
+    }
+
+    /// Like [`Self::get`], for what is asked for often. It reads only a file that has changed.
+    pub fn recall(&self, name: &str) -> Result<Option<T>>
+    where
+        T: Clone,
+    {
+        let stamp =
+            self.path(name)?.metadata().ok().map(|it| (it.ino(), it.ctime(), it.ctime_nsec()));
+        if let Some((_, known)) = lock(&self.1).get(name).filter(|it| Some(it.0) == stamp) {
+            return Ok(Some(known.clone()));
+        }
+        let found = self.get(name)?;
+        match stamp.zip(found.clone()) {
+            Some(entry) => lock(&self.1).insert(name.into(), entry),
+            None => lock(&self.1).remove(name),
+        };
+        Ok(found)
     }
 
     pub fn names(&self) -> Result<Vec<String>> {

@@ -144,7 +144,7 @@ impl Space {
                 ))
                 .into()
         };
-        self.templates.get(name)?.ok_or_else(missing)
+        self.templates.recall(name)?.ok_or_else(missing)
     }
 
     /// Builds a Dockerfile that has no files to copy.

@@ -71,9 +71,9 @@ impl Tokens {
             .map(|()| secret)
     }
 
-    /// It is read each time, so that a revocation holds at once.
+    /// A revocation holds at once.
     pub fn find(&self, secret: &str) -> Result<Option<Token>> {
-        self.0.get(&key(secret))
+        self.0.recall(&key(secret))
     }
 
     pub fn list(&self) -> Result<Vec<Token>> {

@@ -210,19 +210,22 @@ fn percentile(times: &mut [Duration], part: usize) -> f64 {
 
 /// In turns, each after the same rest.
 pub fn leases(lab: &Lab, subject: Subject) -> Result<Vec<Figure>> {
-    let (mut server, mut checks, mut leases) =
-        (Server::start(lab, subject)?, Vec::new(), Vec::new());
+    let (mut server, [mut checks, mut reads, mut leases]) =
+        (Server::start(lab, subject)?, [const { Vec::new() }; 3]);
     server.call("PUT /v1/templates/t", json!({ "image": subject.image.name }))?;
     for _ in 0..LEASES {
         server.fill_pool().inspect(|()| thread::sleep(REST / 10))?;
         checks.push(server.timed("GET /healthz", &Value::Null)?.0);
         thread::sleep(REST / 10);
+        reads.push(server.timed("GET /v1/templates/t", &Value::Null)?.0);
+        thread::sleep(REST / 10);
         let (time, sandbox) = server.timed("POST /v1/sandboxes", &json!({ "template": "t" }))?;
         leases.push(time);
         server.remove(&sandbox)?;
     }
-    let both = [("/healthz", checks), ("A lease", leases)].into_iter();
-    Ok(both
+    let all =
+        [("/healthz", checks), ("Inspecting a template", reads), ("A lease", leases)].into_iter();
+    Ok(all
         .flat_map(|(what, mut times)| {
             [50, 95]
                 .map(|part| figure(format!("{what}, p{part}"), percentile(&mut times, part), "ms"))

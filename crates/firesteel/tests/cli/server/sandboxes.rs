@@ -1,5 +1,7 @@
 //! Making sandboxes, and their life cycle.
 
+use std::io::Write;
+
 use firesteel_testkit::Signal;
 use serde_json::{Value, json};
 
@@ -156,4 +158,28 @@ fn secrets_reach_processes_and_nothing_else() {
         api.ok(&format!("PATCH {it}/secrets"), json!({ "KEY": null }))["names"],
         json!(["MORE"])
     );
+}
+
+#[test]
+fn one_whose_caller_has_gone_before_the_answer_is_removed() {
+    let server = Server::start("");
+    let (api, wish) = (&server.api, r#"{"image": "busybox", "name": "unwanted"}"#);
+    let births = server.place.firesteel.home().join("platform/tenants/acme/births");
+    api.ok(&format!("DELETE {}", api.busybox()), Value::Null);
+    let count = || std::fs::read_dir(&births).unwrap().count();
+    eventually(|| count() == 0);
+    // The server waits for this lock, and so cannot answer before the caller has gone.
+    let images =
+        std::fs::File::open(server.place.firesteel.home().join("images/tenants/acme/lock"))
+            .unwrap();
+    images.lock().unwrap();
+    let mut stream = std::net::TcpStream::connect(&api.url["http://".len()..]).unwrap();
+    let (token, length) = (api.token.as_ref().unwrap(), wish.len());
+    write!(stream, "POST /v1/sandboxes HTTP/1.1\r\nHost: a\r\nAuthorization: Bearer {token}\r\nContent-Length: {length}\r\n\r\n{wish}").unwrap();
+    eventually(|| count() == 1);
+    drop(stream);
+    eventually(|| server.log().contains(r#""status":null"#));
+    drop(images);
+    eventually(|| count() == 0);
+    assert_eq!(server.place.ok("firesteel --tenant acme ps -aq"), "");
 }

@@ -36,6 +36,7 @@ fn a_build_hides_its_secrets_and_ends_with_its_caller() {
     let api = &server.api;
     let wish = |script: &str| json!({ "dockerfile": format!("FROM busybox\nRUN --mount=type=secret,id=s {script}"), "secrets": { "s": "hunter2" } });
     api.refuses("POST /v1/builds", wish("cat /run/secrets/s; false"), "failed: *******");
+    api.ok("POST /v1/builds", json!({ "dockerfile": "FROM busybox\nRUN test $(ls /sys/class/net) = lo", "offline": true }));
     let stream = events(api.send(
         "POST",
         "/v1/builds/stream",
