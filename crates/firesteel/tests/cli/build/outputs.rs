@@ -36,9 +36,10 @@ fn skopeo_and_umoci_take_what_is_pushed_and_what_is_written() {
 fn a_disk_is_sound_and_boots_in_another_vmm() {
     let (place, kernel) = (Workplace::new(), firesteel_host::kernel::ensure().unwrap());
     std::fs::copy(kernel.path, place.folder.path().join("kernel")).unwrap();
+    // On a busy machine, Linux cannot time the TSC against an emulated timer, and would hang.
     let script = "build -o root.ext4; e2fsck -fn root.ext4 >&2
         timeout 170 qemu-system-x86_64 -M microvm -cpu max -m 256 -nodefaults -no-reboot -display none -serial stdio \
-            -kernel kernel -append 'console=ttyS0 quiet root=/dev/vda reboot=t panic=-1' \
+            -kernel kernel -append 'console=ttyS0 quiet root=/dev/vda reboot=t panic=-1 tsc_early_khz=2000000 no_timer_check' \
             -drive file=root.ext4,format=raw,if=none,id=root -device virtio-blk-device,drive=root
         e2fsck -fn root.ext4 >&2";
     let console = place.with(FILE, script);

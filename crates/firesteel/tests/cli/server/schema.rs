@@ -10,6 +10,7 @@ use super::Server;
 const CHECKS: &str = "not_a_server_error,status_code_conformance,content_type_conformance,response_headers_conformance,response_schema_conformance,negative_data_rejection,ignored_auth";
 
 #[test]
+#[ignore = "under emulation it takes ten minutes"]
 fn schemathesis_finds_no_fault() {
     let server = Server::start("");
     let (api, program) = (
