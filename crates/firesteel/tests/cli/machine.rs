@@ -62,7 +62,7 @@ fn the_devices_are_there_with_room_for_32_more() {
                   ls -d platform/devices/LNRO0005:* | wc -l";
     assert_eq!(
         sh(&[], script).succeeds(),
-        "virtio_blk virtio_net virtio_pmem virtio_rng vmw_vsock_virtio_transport\n1\n16550A\n40\n"
+        "virtio_blk virtio_net virtio_pmem virtio_rng vmw_vsock_virtio_transport\n1\n16550A\n42\n"
     );
 }
 
