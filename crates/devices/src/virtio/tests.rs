@@ -42,11 +42,24 @@ macro_rules! every_device {
                 driver.offer($queue, &$input, $output);
                 let saved = driver.migrate(&$device);
                 assert_eq!(driver.slot.freeze().save(), saved);
+                let _gateway = plug_card(&driver);
                 assert_eq!(driver.completion($queue).len(), answer.len());
                 assert_eq!(driver.request($queue, &$input, $output).len(), answer.len());
             }
         }
     )*};
+}
+
+/// A restored card takes no frame until it has its gateway. Gives the far end of that.
+fn plug_card(driver: &Driver) -> Option<UnixStream> {
+    let (near, far) = UnixStream::pair().unwrap();
+    let cable = firesteel_proto::vmm::Cable::Gateway {
+        socket: firesteel_proto::channel::Handle::new(near),
+        listening: false,
+    };
+    let must_wake = driver.slot.freeze().device::<super::net::Net>()?.plug(cable).unwrap();
+    must_wake.then(|| driver.slot.wake());
+    Some(far)
 }
 
 mod each {
