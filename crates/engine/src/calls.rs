@@ -180,6 +180,8 @@ pub enum Call {
         vm: String,
         force: bool,
     },
+    /// A [`Self::Remove`] with `force` that does not wait for KVM to take the machine apart.
+    Discard(String),
     /// Sends the stop signal, and kills the workload after `grace`. With `keep`, the VM stays even
     /// if it was to be removed.
     Stop {

@@ -228,6 +228,11 @@ impl Engine {
         self.call(Call::Remove { vm: vm.into(), force })
     }
 
+    /// Removes a VM in any state. Its VMM has been killed, but may still be giving its memory back.
+    pub fn discard(&self, vm: &str) -> Result<()> {
+        self.call(Call::Discard(vm.into()))
+    }
+
     /// Sends the stop signal, and kills the workload after `grace`. The disk is written out.
     pub fn stop(&self, vm: &str, grace: Duration) -> Result<()> {
         self.call(Call::Stop { vm: vm.into(), grace, keep: false })

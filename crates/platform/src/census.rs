@@ -106,7 +106,7 @@ impl Tenant {
     }
 
     fn remove_as(&self, sandbox: &Sandbox, why: &'static str) -> Result<()> {
-        self.space.engine.remove(&sandbox.handle, true)?;
+        self.space.engine.discard(&sandbox.handle)?;
         self.strike(&mut lock(&self.census), sandbox, why);
         Ok(())
     }

@@ -154,6 +154,7 @@ impl Engine {
             | Call::Describe(_)
             | Call::DescribeGroup(Group::Vms(_))
             | Call::Remove { .. }
+            | Call::Discard(_)
             | Call::Stop { .. }
             | Call::Signal { .. }
             | Call::Wait(_)

@@ -79,15 +79,13 @@ impl Keeper {
             let _ = guest.vmm.process.wait();
         }
         drop(attached);
-        let mut remains = record(&state, vm, &status, keep).unwrap_or_else(|error| {
+        let remains = record(&state, vm, &status, keep).unwrap_or_else(|error| {
             if let Status::Stopped(ending) = &mut status {
                 ending.error.get_or_insert(format!("{error:#}"));
             }
             (None, None)
         });
         waiters.extend(super::orders::late_waiters(presence, callers));
-        // Whoever is removing it then does not wait for KVM to take the machine apart.
-        remains.1.take_if(|_| stopping.is_some());
         let guest = (status != Status::Asleep).then_some(guest);
 
         waiters.iter().for_each(|waiter| answer(waiter, Ok(&status)));

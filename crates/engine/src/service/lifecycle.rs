@@ -45,6 +45,11 @@ impl Service {
     }
 
     pub(super) fn remove(&self, name: &str, force: bool) -> Result<()> {
+        self.remove_with(name, force, true)
+    }
+
+    /// If it `waits`, the VM's process and memory have gone when this returns.
+    pub(super) fn remove_with(&self, name: &str, force: bool, waits: bool) -> Result<()> {
         let vm = match (Vm::find(&self.state, name), force) {
             (Err(error), true) if check_name("VM name", name).is_ok() => {
                 // The folder is there, so it is its record that cannot be read.
@@ -63,6 +68,9 @@ impl Service {
             {
                 kill_keeper(&vm.folder)?;
             }
+        }
+        if !waits && !vm.folder.is_in_place() {
+            return Ok(());
         }
         let Some(vm) = vm.lock(&self.state)? else { return Ok(()) };
         let (status, asleep) = (vm.record.status.name(), vm.record.status == Status::Asleep);

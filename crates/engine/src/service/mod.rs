@@ -44,6 +44,7 @@ pub fn serve(client: UnixStream) -> Result<()> {
         Call::Describe(original) => answer(client, service.describe(&original)),
         Call::Create(spec) => answer(client, service.create(*spec)),
         Call::Remove { vm, force } => answer(client, service.remove(&vm, force)),
+        Call::Discard(vm) => answer(client, service.remove_with(&vm, true, false)),
         Call::Stop { vm, grace, keep } => answer(client, service.stop(&vm, grace, keep)),
         Call::Signal { vm, signal } => answer(client, service.signal(&vm, signal)),
         Call::Wait(vm) => answer(client, service.wait(&vm)),

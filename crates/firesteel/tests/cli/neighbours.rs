@@ -46,9 +46,9 @@ fn a_vmms_cgroup_follows_the_size_of_its_vm_and_goes_with_it() {
             let read = |file| fs::read_to_string(format!("{cgroup}/{file}")).unwrap();
             ["memory.max", "cpu.weight", "cpu.max", "pids.max"].map(read).concat()
         };
-        assert_eq!(limits(), format!("{}\n100\n200000 100000\n48\n", 672 << 20));
+        assert_eq!(limits(), format!("{}\n100\n200000 100000\n50\n", 672 << 20));
         vm.ok(&["update", "--cpus", "2", "-m", "512m"]);
-        assert_eq!(limits(), format!("{}\n200\n300000 100000\n48\n", 1184 << 20));
+        assert_eq!(limits(), format!("{}\n200\n300000 100000\n50\n", 1184 << 20));
         vm.ok(&["rm", "-f"]);
         assert!(!fs::exists(&cgroup).unwrap());
     });
