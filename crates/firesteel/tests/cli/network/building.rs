@@ -19,8 +19,8 @@ fn publish(script: &str) -> String {
 #[test]
 fn add_and_run_download_under_the_policy() {
     let sum = publish("echo fetched >web/added; sha256sum <web/added | head -c 64");
-    WORLD.serve_on_host(7100, "busybox httpd -f -p 127.0.0.1:7100 -h web");
-    let redirect = r"printf 'HTTP/1.0 302 Found\r\nLocation: http://127.0.0.1:7100/added\r\n\r\n' >moved
+    WORLD.serve_on_host(7300, "busybox httpd -f -p 127.0.0.1:7300 -h web");
+    let redirect = r"printf 'HTTP/1.0 302 Found\r\nLocation: http://127.0.0.1:7300/added\r\n\r\n' >moved
         socat TCP-LISTEN:7101,fork SYSTEM:'head -n 1 >/dev/null; cat moved'";
     WORLD.serve_on_internet(7101, redirect);
     let place = Workplace::of(&FIRESTEEL);
@@ -35,10 +35,10 @@ fn add_and_run_download_under_the_policy() {
     for (line, flags, reason) in [
         (&*wrong, "", "has the checksum"),
         ("ADD http://web.example.test/missing /", "", "404"),
-        ("ADD http://127.0.0.1:7100/added /", "", "refused "),
+        ("ADD http://127.0.0.1:7300/added /", "", "refused "),
         ("ADD http://web.example.test:7101/ /moved", "", "refused "),
         ("ADD http://web.example.test/added /", "--allow-only other.example.test", "refused "),
-        ("ADD http://127.0.0.1:7100/a.git /", "", "refused "),
+        ("ADD http://127.0.0.1:7300/a.git /", "", "refused "),
         ("RUN wget web/added", "--deny 11.2.0.1 --deny 2600:2::1", "refused tcp"),
         ("RUN wget 11.2.0.1/added", "--network none", "exit code 1"),
     ] {
@@ -47,8 +47,8 @@ fn add_and_run_download_under_the_policy() {
             reason,
         );
     }
-    let own = "FROM busybox\nADD http://host.firesteel.internal:7100/added /";
-    assert_eq!(place.with(own, "build --allow-private host:7100; it 'cat /added'"), "fetched\n");
+    let own = "FROM busybox\nADD http://host.firesteel.internal:7300/added /";
+    assert_eq!(place.with(own, "build --allow-private host:7300; it 'cat /added'"), "fetched\n");
 }
 
 #[test]
@@ -57,7 +57,7 @@ fn repositories_are_contexts_and_sources_with_their_submodules() {
         r"repository library 'echo library >file'
         repository app 'submodule ../library.git library; mkdir part; echo part >part/file
             printf FROM\ busybox\\nCOPY\ .\ /app\\n | tee Dockerfile >part/Dockerfile'
-        repository prying 'submodule http://127.0.0.1:7100/library.git library; echo FROM busybox >Dockerfile'
+        repository prying 'submodule http://127.0.0.1:7300/library.git library; echo FROM busybox >Dockerfile'
         repository local 'submodule $PWD/../library library; echo FROM busybox >Dockerfile'
         git -C work/app rev-parse HEAD",
     );
