@@ -89,11 +89,11 @@ fn the_command_line_and_the_socket_see_the_same_vms() {
     let script = r#"call() { curl -fsS --unix-socket $FIRESTEEL_HOME/server.sock "http://localhost/v1/$1" "${@:2}"; }
         stat -c %a $FIRESTEEL_HOME/server.sock
         for word in first second; do
-            idle a -e WORD=$word; call sandboxes/${N}a/exec -d '{"command": ["env"]}' | grep -o $word; fs rm -f ${N}a
+            idle a -e WORD=$word; call sandboxes/${N}a/exec -d '{"command": ["env"]}' | grep -o =$word; fs rm -f ${N}a
         done
         call sandboxes -d '{"image": "busybox", "name": "'${N}b'"}' >/dev/null; within b 'echo reached'
         firesteel serve --emulate 2>&1 | grep -o 'another server' || true"#;
-    assert_eq!(server.place.ok(script), "600\nfirst\nsecond\nreached\nanother server\n");
+    assert_eq!(server.place.ok(script), "600\n=first\n=second\nreached\nanother server\n");
     server.api.create(json!({ "image": "busybox", "name": "theirs" }));
     assert_eq!(
         server.place.ok(
