@@ -190,8 +190,8 @@ fn stats_and_df_count_what_a_vm_uses() {
             .map(|kind| kind["count"].clone())
             .collect::<Vec<_>>()
     };
-    assert_eq!(counts(), [1, 1, 0, 2]);
+    assert_eq!(counts(), [1, 1, 0, 0, 2, 0]);
     firesteel.run(["prune", "--cache"]).succeeds();
-    assert_eq!(counts(), [1, 1, 0, 0]);
+    assert_eq!(counts(), [1, 1, 0, 0, 0, 0]);
     assert_eq!(vm.fork().sh("wc -c </data"), format!("{}\n", 24 << 20));
 }

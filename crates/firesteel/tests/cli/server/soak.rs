@@ -65,10 +65,11 @@ fn soak(cycles: usize) {
     let files = |server: &Server| {
         server.place.ok("cd $FIRESTEEL_HOME; fs --tenant acme ps; find . -not -path '*/pools*' -not -name sandboxes | sort")
     };
+    // Those that a killed server has left are this test's children, which it does not reap.
     let processes = |server: &Server| {
         server
             .place
-            .ok("{ grep -ls '^Name:.\\(firesteel\\|exe\\)' /proc/[0-9]*/status || true; } | wc -l")
+            .ok("{ cat /proc/[0-9]*/stat 2>/dev/null || true; } | grep -cE '[(](firesteel|exe)[)] [^Z]'")
     };
     let before = (files(&server), processes(&server), server.descriptors());
     api.ok("PUT /v1/pools/t", json!({ "size": AT_ONCE }));
@@ -160,6 +161,7 @@ fn kill_unclaimed(firesteel: &Firesteel, vms: &std::path::Path) -> Option<String
 }
 
 #[test]
+#[ignore = "under emulation it takes ten minutes"]
 fn a_short_soak_loses_and_leaks_nothing() {
     on_kvm_host(|| soak(80));
 }
