@@ -11,6 +11,7 @@
 mod command;
 mod images;
 mod kvm_host;
+mod lane;
 mod registry;
 mod runner;
 mod stage;
@@ -20,6 +21,7 @@ mod world;
 pub use command::{Command, Output, Running, tool};
 pub use images::Image;
 pub use kvm_host::on_kvm_host;
+pub use lane::PerLane;
 pub use registry::Registry;
 pub use runner::Firesteel;
 pub use rustix::process::Signal;

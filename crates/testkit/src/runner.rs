@@ -1,6 +1,6 @@
 //! The firesteel binary, with a user and a home.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::env;
 use std::ffi::OsStr;
 use std::os::unix::process::CommandExt;
@@ -9,7 +9,7 @@ use std::sync::{Mutex, PoisonError};
 
 use tempfile::TempDir;
 
-use crate::{Command, Image, Output, User, World, stage, tool};
+use crate::{Command, Image, Output, PerLane, User, World, stage, tool};
 
 /// The one setting that is passed on, so that the tests can be run on another kind of host.
 const HOST_PARAMETERS: &str = "FIRESTEEL_EMULATED_KERNEL_PARAMETERS";
@@ -24,13 +24,12 @@ pub struct Firesteel {
 }
 
 impl Firesteel {
-    /// For VM tests: one home for each user in a run, and so one emulated host. Tests run side by
-    /// side in it, so give VMs names of their own and remove no image.
+    /// For VM tests: a home that other tests use before and after this one, with its emulated host
+    /// and its cached snapshots. Give VMs names of their own, and remove no image.
     pub fn shared(user: User) -> &'static Self {
-        static SHARED: Mutex<BTreeMap<bool, &Firesteel>> = Mutex::new(BTreeMap::new());
-        let mut shared = SHARED.lock().unwrap_or_else(PoisonError::into_inner);
-        let switches = user.switch().is_some();
-        shared.entry(switches).or_insert_with(|| Box::leak(Box::new(Self::private(user))))
+        static CURRENT: PerLane<Firesteel> = PerLane::new(|| Firesteel::private(User::Current));
+        static ORDINARY: PerLane<Firesteel> = PerLane::new(|| Firesteel::private(User::Ordinary));
+        if user.switch().is_some() { &ORDINARY } else { &CURRENT }
     }
 
     /// For tests of the store: an empty home that goes when this is dropped.

@@ -119,7 +119,7 @@ fn a_full_disk_fails_the_snapshot_and_leaves_the_vm_running() {
             "mkdir -p home/state; unshare -m $([ $UID = 0 ] || echo -r) bash -euc 'mount -t tmpfs -o size=100m small home/state
              trap \"firesteel rm -f vm\" EXIT
              firesteel run -d --name vm {} sleep 3600 >/dev/null
-             firesteel exec vm sh -c \"yes | head -c 80m >/dev/shm/data\"
+             firesteel exec vm sh -c \"dd if=/dev/urandom of=/dev/shm/data bs=1M count=80 status=none\"
              for attempt in \"snapshot create vm saved\" \"fork vm\" \"sleep vm\"; do
                  firesteel $attempt && exit 9
                  firesteel exec vm wc -c /dev/shm/data

@@ -92,7 +92,7 @@ fn a_snapshot_holds_only_what_has_changed() {
         serde_json::from_str::<Value>(&text).unwrap()[0]["size"].as_u64().unwrap()
     };
     let first = size(vm.snapshot());
-    vm.sh("head -c 20m /dev/urandom >/dev/shm/data");
+    vm.sh("dd if=/dev/urandom of=/dev/shm/data bs=1M count=20");
     let (second, third) = (size(vm.snapshot()), size(vm.snapshot()));
     assert!(
         (20 << 20..28 << 20).contains(&(second - first)) && third - second < 2 << 20,

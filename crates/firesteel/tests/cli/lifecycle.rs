@@ -113,7 +113,10 @@ fn a_paused_vm_makes_no_progress() {
 
 #[test]
 fn logs_keep_their_streams_apart_and_are_bounded() {
-    let vm = Vm::start(&[], "echo first; head -c 20m /dev/zero; echo last; echo error >&2");
+    let vm = Vm::start(
+        &[],
+        "echo first; dd if=/dev/zero bs=1M count=20 status=none; echo last; echo error >&2",
+    );
     assert!(vm.ok(&["logs", "-f"]).ends_with("last\n"));
     let output = vm.command(&["logs"]).run();
     assert_eq!(output.exits(0), "error\n");
@@ -139,7 +142,10 @@ fn clients_come_and_go_without_ending_stdin() {
 
 #[test]
 fn a_stalled_client_holds_up_no_other() {
-    let vm = Vm::start(&["-i"], "read -r _; head -c 24m /dev/zero; echo done; sleep 3600");
+    let vm = Vm::start(
+        &["-i"],
+        "read -r _; dd if=/dev/zero bs=1M count=24 status=none; echo done; sleep 3600",
+    );
     let stalled =
         vm.firesteel.shell(&format!("echo | firesteel attach {} | sleep 3600", vm.name)).spawn();
     vm.wait_for_log("done");
@@ -172,8 +178,11 @@ fn labels_choose_what_is_listed_and_pruned() {
 #[test]
 fn stats_and_df_count_what_a_vm_uses() {
     let firesteel = Firesteel::private(User::Ordinary);
-    let vm =
-        Vm::start_in(&firesteel, &[], "head -c 24m /dev/urandom >/data; sync; echo up; sleep 3600");
+    let vm = Vm::start_in(
+        &firesteel,
+        &[],
+        "dd if=/dev/urandom of=/data bs=1M count=24 status=none; sync; echo up; sleep 3600",
+    );
     vm.wait_for_log("up");
     let json =
         |words: &[&str]| serde_json::from_str::<Value>(&firesteel.run(words).succeeds()).unwrap();

@@ -39,7 +39,7 @@ fn every_vcpu_runs_after_a_restore() {
 fn memory_works_from_64_mib_to_past_the_hole() {
     assert!((40..=80).contains(&number(&["-m", "64m"], MEMORY_MIB)));
     let script = format!(
-        "grep -q '^100000000-.* System RAM' /proc/iomem && head -c 32m /dev/urandom >/dev/shm/a &&
+        "grep -q '^100000000-.* System RAM' /proc/iomem && dd if=/dev/urandom of=/dev/shm/a bs=1M count=32 &&
          cp /dev/shm/a /b && sync && cmp /dev/shm/a /b && {MEMORY_MIB}"
     );
     assert!((5900..=6160).contains(&number(&["-m", "6g"], &script)));
@@ -68,17 +68,17 @@ fn the_devices_are_there_with_room_for_32_more() {
 
 #[test]
 fn writes_go_to_the_disk_and_not_to_ram() {
-    let script =
-        "head -c 160m /dev/zero | tr '\\0' x >/big && sync && echo 3 >/proc/sys/vm/drop_caches &&
-                  tr -d x </big | wc -c && stat -c %s /big";
-    assert_eq!(sh(&["-m", "64m"], script).succeeds(), format!("0\n{}\n", 160 << 20));
+    let script = "dd if=/dev/urandom of=/seed bs=1M count=1 && yes /seed | head -n 160 >/list &&
+        xargs cat </list >/big && sync && echo 3 >/proc/sys/vm/drop_caches &&
+        [ \"$(md5sum </big)\" = \"$(xargs cat </list | md5sum)\" ] && stat -c %s /big";
+    assert_eq!(sh(&["-m", "64m"], script).succeeds(), format!("{}\n", 160 << 20));
 }
 
 #[test]
 fn the_disk_has_the_size_that_was_asked_for() {
     let output = sh(
         &["--disk", "32m"],
-        "head -c 20m /dev/zero >/fits && dd if=/dev/zero of=/more bs=1M count=20",
+        "dd if=/dev/zero of=/fits bs=1M count=20 && dd if=/dev/zero of=/more bs=1M count=20",
     );
     assert!(output.exits(1).contains("No space left on device"), "{output:?}");
     assert!((15_000..16_384).contains(&number(&[], "df -m / | awk 'END { print $4 }'")));

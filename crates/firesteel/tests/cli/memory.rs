@@ -140,7 +140,7 @@ fn a_stopped_vm_takes_any_size_at_its_next_start() {
 #[test]
 fn the_balloon_takes_the_guests_caches_and_the_limit_follows() {
     let vm = Vm::idle();
-    vm.sh("yes | head -c 160m >/file; sync");
+    vm.sh("dd if=/dev/urandom of=/file bs=1M count=160; sync");
     let before = vm.inspect();
     let booted = mib(&before["guest_memory"]["total"]);
     assert_eq!(booted, total_mib(&vm));

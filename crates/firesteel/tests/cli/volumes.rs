@@ -106,7 +106,7 @@ fn a_volume_grows_in_use_or_not_and_gives_freed_room_back() {
         )),
         "2\n"
     );
-    place.ok("within a 'yes | head -c 30m >/v/big; sync'");
+    place.ok("within a 'dd if=/dev/urandom of=/v/big bs=1M count=30; sync'");
     let full = inspect(&place, "v")["size"].as_u64().unwrap();
     place.ok("within a 'rm /v/big; sync'; fs stop -t 0 ${N}a");
     assert!(inspect(&place, "v")["size"].as_u64().unwrap() < full - (15 << 20));

@@ -132,6 +132,10 @@ impl Machine<'_> {
             self.parameters,
             self.mode
         );
+        // Nested KVM is known to work on this model, with four levels of page tables. With the
+        // "fast string" features, Linux copies and clears memory in a way that QEMU does a byte at
+        // a time. The counted clock keeps them, since it stands for real CPUs.
+        let cpu = format!("max,la57=off{}", if self.counted { "" } else { ",erms=off,fsrm=off" });
         let mut command = Command::new(self.qemu);
         command.env_clear().current_dir("/").args(accel);
         command.arg("-kernel").arg(self.kernel).arg("-initrd").arg(initrd);
@@ -140,8 +144,7 @@ impl Machine<'_> {
         for (option, value) in [
             ("-append", &*parameters),
             ("-machine", "microvm,acpi=on,pit=on,pic=on,rtc=on"),
-            // Nested KVM is known to work on this model, with four levels of page tables.
-            ("-cpu", "max,la57=off"),
+            ("-cpu", &cpu),
             ("-smp", &self.cpus.to_string()),
             ("-m", &format!("{}M", self.memory.0 >> 20)),
             ("-display", "none"),

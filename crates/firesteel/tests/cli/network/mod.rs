@@ -8,16 +8,13 @@ mod private;
 mod tap;
 mod watching;
 
-use std::sync::LazyLock;
-
-use firesteel_testkit::{Command, Firesteel, Image, Running, User, World};
+use firesteel_testkit::{Command, Firesteel, Image, PerLane, Running, User, World};
 use serde_json::Value;
 
 use crate::vm::Vm;
 
-static WORLD: LazyLock<World> = LazyLock::new(World::create);
-static FIRESTEEL: LazyLock<Firesteel> =
-    LazyLock::new(|| Firesteel::in_world(User::Ordinary, &WORLD));
+static WORLD: PerLane<World> = PerLane::new(World::create);
+static FIRESTEEL: PerLane<Firesteel> = PerLane::new(|| Firesteel::in_world(User::Ordinary, &WORLD));
 
 const IDLE: &str = "exec sleep 3600";
 /// Serves the VM's hostname on port 80.

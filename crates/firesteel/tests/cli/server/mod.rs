@@ -14,17 +14,12 @@ mod soak;
 mod stores;
 
 use std::io::{BufRead, BufReader, Read};
-use std::sync::{Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
-use firesteel_proto::lock;
 use firesteel_testkit::{Running, Signal};
 use serde_json::{Value, json};
 
 use crate::workplace::Workplace;
-
-/// A home has one server at a time.
-static TURN: Mutex<()> = Mutex::new(());
 
 /// It has a token of the tenant `acme`, whose things go when it is dropped.
 pub struct Server<'a> {
@@ -32,7 +27,6 @@ pub struct Server<'a> {
     pub api: Api,
     flags: String,
     process: Option<Running>,
-    _turn: MutexGuard<'static, ()>,
 }
 
 #[derive(Clone)]
@@ -76,7 +70,7 @@ impl<'a> Server<'a> {
             "--public-image busybox {flags} {}",
             if is_emulated { "--emulate" } else { "" }
         );
-        let mut server = Self { place, api, flags, process: None, _turn: lock(&TURN) };
+        let mut server = Self { place, api, flags, process: None };
         server.run();
         server.api = server.token("--tenant acme");
         server
