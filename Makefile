@@ -1,7 +1,9 @@
 # Each target installs what it needs first. CONTRIBUTING.md describes them.
 
 # Outside the checkout, cargo's work outlives a fresh clone.
-export CARGO_TARGET_DIR ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/firesteel/target
+CACHE := $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/firesteel
+export CARGO_TARGET_DIR ?= $(CACHE)/target
+TOOLS := PATH="$(CACHE)/python/bin:$(CACHE)/node/bin:$(CURDIR)/node_modules/.bin:$$PATH"
 
 BINARY := target/release/firesteel
 XTASK := cargo run --locked --quiet --package xtask --
@@ -24,9 +26,17 @@ lint: setup-lint
 	cargo fmt --all --check
 	cargo clippy --locked --workspace --all-targets -- --deny warnings
 	git grep -lzE '^#( shellcheck shell=|!/.*sh$$)' -- ':!*.rs' ':!*.md' | xargs -0 shellcheck
+	$(TOOLS) ruff format --no-cache --check
+	$(TOOLS) ruff check --no-cache
+	$(TOOLS) mypy --strict --cache-dir "$(CACHE)/mypy" sdk/python/src examples/cookbook crates/platform/interpreters
+	$(TOOLS) eslint
+	$(TOOLS) tsc --noEmit --project sdk/typescript
+	$(TOOLS) tsc --noEmit --strict --checkJs --skipLibCheck --target es2022 --module nodenext --types node crates/platform/interpreters/session.cjs
+	! gofmt -l sdk examples | grep .
+	for module in $$(git ls-files '*go.mod'); do (cd "$${module%go.mod}" && go vet ./...) || exit; done
 
 docs: setup-build
-	WRITE_REFERENCE=1 cargo test --locked --package firesteel --bin firesteel reference
+	WRITE_REFERENCE=1 cargo test --locked --package firesteel the_reference
 
 dist: setup-dist build
 	kernel=$$($(XTASK) kernel) && packaging/dist $(BINARY) "$$kernel" dist
@@ -35,6 +45,8 @@ test-dist: setup-run dist
 	packaging/test dist
 
 bench: setup-bench build
+	$(TOOLS) tsc --project sdk/typescript
+	cd sdk/go && CGO_ENABLED=0 go build -buildvcs=false -o "$(CACHE)/bench/sdk-go" ./bench
 	$(XTASK) bench --firesteel $(BINARY) $(if $(FIRECRACKER),--firecracker "$(FIRECRACKER)") $(ARGS)
 
 setup-%: checkout

@@ -48,6 +48,7 @@ fn main() -> Result<()> {
                 Image::WORKSHOP,
                 Image::LANGUAGES,
                 Image::FLASK,
+                Image::SANDBOX,
             ] {
                 image.cached()?;
             }

@@ -43,6 +43,7 @@ use crate::timings::Timings;
 use crate::{roles, service};
 
 pub use self::copy::CopyFiles;
+pub use self::files::FileAt;
 pub use self::guard::{Guard, Need, Ticket};
 pub use self::relay::{Access, Request};
 pub use self::stdout::Stdout;

@@ -42,7 +42,7 @@ mod vmm;
 pub use calls::{CopyOptions, Group, Kin, Original, VolumeSource};
 pub use care::{Health, HealthChanges, HealthCheck, Restart, Restarts};
 pub use client::{
-    Access, CopyFiles, Engine, Guard, Need, Request, Stdout, Ticket, Watch, Workshop,
+    Access, CopyFiles, Engine, FileAt, Guard, Need, Request, Stdout, Ticket, Watch, Workshop,
 };
 pub use folder::{Document, if_found, parse as parse_document, print as print_document};
 pub use mounts::volume::DEFAULT_SIZE as DEFAULT_VOLUME_SIZE;

@@ -60,7 +60,7 @@ pub fn duration(text: &str) -> Result<Duration, String> {
         .ok_or("write a time like 30s, 5m or 1h".into())
 }
 
-fn limit(text: &str) -> Result<Duration, String> {
+pub fn limit(text: &str) -> Result<Duration, String> {
     Some(duration(text)?)
         .filter(|time| !time.is_zero())
         .ok_or("leave the flag out for no limit".into())

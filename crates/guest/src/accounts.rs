@@ -20,6 +20,7 @@ pub struct User {
     pub home: Vec<u8>,
 }
 
+#[derive(Default)]
 pub struct Accounts {
     passwd: Vec<u8>,
     group: Vec<u8>,
@@ -30,6 +31,14 @@ impl Accounts {
         let read =
             |path| read_table(path).with_context(|| format!("cannot read the image's {path}"));
         Ok(Self { passwd: read("/etc/passwd")?, group: read("/etc/group")? })
+    }
+
+    /// Those of a user and a group, or their numbers where they have none.
+    pub fn names(&self, uid: u32, gid: u32) -> [String; 2] {
+        [(&self.passwd, uid), (&self.group, gid)].map(|(table, wanted)| {
+            let row = rows(table).find(|[_, _, own]| id(own) == Some(wanted));
+            row.map_or(wanted.to_string(), |[name, ..]| String::from_utf8_lossy(name).into())
+        })
     }
 
     /// A name must have an entry, and a number need not. An explicit group is the only group.

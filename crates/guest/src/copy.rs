@@ -17,7 +17,7 @@ use rustix::io::Errno;
 use rustix::stdio::stdin;
 
 use crate::accounts::Accounts;
-use crate::{building, dial, files};
+use crate::{building, code, dial, files, load};
 
 /// Stdin, waited for. It cannot be made to block, since the agent writes to the same socket.
 struct Connection;
@@ -57,6 +57,8 @@ pub fn run() -> Result<()> {
         }
         Errand::Files(task) => files::run(&task, input),
         Errand::Dial(port) => dial::run(port, input),
+        Errand::Code(order) => code::run(&order, input),
+        Errand::Load => load::report(),
         Errand::Bind(binds) => binds.iter().try_for_each(building::bind),
         Errand::SshAgent(path) => building::relay_agent(&path, input),
         Errand::Fill { device, init } => building::fill(&device, &mut input, init.as_ref()),

@@ -4,6 +4,7 @@ use std::fs::{self, File, Permissions};
 use std::io::{self, ErrorKind, Read, Write};
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt, chown, fchown};
 use std::path::Path;
+use std::sync::LazyLock;
 
 use anyhow::Result;
 use firesteel_proto::agent::FailureKind;
@@ -57,7 +58,9 @@ fn answer<T: Serialize>(task: &Task, result: io::Result<T>) -> Result<()> {
 }
 
 fn entry(path: &Path) -> io::Result<Entry> {
+    static ACCOUNTS: LazyLock<Accounts> = LazyLock::new(|| Accounts::read().unwrap_or_default());
     let found = path.symlink_metadata()?;
+    let [user, group] = ACCOUNTS.names(found.uid(), found.gid());
     let target = found.is_symlink().then(|| path.read_link()).transpose()?;
     Ok(Entry {
         name: path.file_name().unwrap_or(path.as_os_str()).to_string_lossy().into(),
@@ -65,6 +68,9 @@ fn entry(path: &Path) -> io::Result<Entry> {
         size: found.len(),
         uid: found.uid(),
         gid: found.gid(),
+        user,
+        group,
+        leads_to_folder: found.is_dir() || found.is_symlink() && path.is_dir(),
         modified: found.mtime(),
         target: target.map(|path| path.to_string_lossy().into()),
     })

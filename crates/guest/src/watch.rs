@@ -89,9 +89,9 @@ impl Watch {
                 if self.recursive && has(ReadFlags::ISDIR) {
                     self.add(&path, &mut |path| tell(Change::Created, path))?;
                 }
-            } else if has(ReadFlags::DELETE | ReadFlags::MOVED_FROM)
-                || is_top && has(ReadFlags::DELETE_SELF)
-            {
+            } else if has(ReadFlags::MOVED_FROM) {
+                tell(Change::MovedAway, &path)?;
+            } else if has(ReadFlags::DELETE) || is_top && has(ReadFlags::DELETE_SELF) {
                 tell(Change::Removed, &path)?;
             } else if has(ReadFlags::MODIFY) {
                 tell(Change::Written, &path)?;

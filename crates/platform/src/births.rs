@@ -40,6 +40,11 @@ pub fn mark_of(vm: &Record) -> Option<&str> {
     vm.name().starts_with(name).then_some(mark)
 }
 
+/// Whether a platform has made it, and not a command that has copied such a VM.
+pub fn was_born(vm: &Record) -> bool {
+    mark_of(vm).is_some()
+}
+
 impl Births {
     pub fn within(parent: &Path) -> Self {
         Self { folder: parent.join("births"), has_claims: Arc::default() }

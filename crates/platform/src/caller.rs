@@ -8,7 +8,7 @@ use firesteel_build::{Options, with_proxy};
 use firesteel_engine::{Engine, Guard, Need, NetSpec, Status, Ticket, VmSpec};
 use firesteel_host::LOCAL_TENANT;
 use firesteel_image::{Image, Progress, Reference, Store, Stranger};
-use firesteel_net::policy::{Rule, Target};
+use firesteel_net::policy::{Policy, Rule, Target};
 use firesteel_proto::ByteSize;
 use firesteel_proto::agent::FailureKind::Quota;
 
@@ -18,19 +18,22 @@ use crate::{Grant, Platform, Pool, Sandbox, Space, Tenant};
 pub struct Caller {
     platform: &'static Platform,
     pub tenant: Arc<Tenant>,
-    /// With the ports that the operator has closed to all.
     pub grant: Arc<Grant>,
 }
 
 impl Caller {
-    pub fn new(platform: &'static Platform, tenant: Arc<Tenant>, mut grant: Grant) -> Self {
-        let closed = platform
-            .settings
-            .closed_ports
-            .iter()
-            .map(|&ports| Rule { target: Target::Any, ports: Some(ports) });
-        grant.policy.deny.extend(closed);
+    pub fn new(platform: &'static Platform, tenant: Arc<Tenant>, grant: Grant) -> Self {
         Self { platform, tenant, grant: grant.into() }
+    }
+
+    /// That of its grant, with the ports that the operator has closed to all.
+    pub(crate) fn policy(&self) -> Policy {
+        let (mut policy, closed) =
+            (self.grant.policy.clone(), &self.platform.settings.closed_ports);
+        policy
+            .deny
+            .extend(closed.iter().map(|&ports| Rule { target: Target::Any, ports: Some(ports) }));
+        policy
     }
 
     pub fn engine(&self) -> Engine {
@@ -62,17 +65,17 @@ impl Caller {
             && self.platform.settings.public_images.contains(&reference)
         {
             let operators = Store::open(self.platform.home.join("images"))?;
-            let image = operators.find(name)?.map_or_else(|| operators.pull(name, progress), Ok)?;
+            let image = operators.find_or_pull(name, progress)?;
             let ((json, layers), _hold) = (operators.open_image(&image.id)?, store.hold()?);
             return store.add_image(&json, &layers, &[reference]);
         }
-        with_proxy(&self.grant.policy, |proxy| {
+        with_proxy(&self.policy(), |proxy| {
             store.pull_for(Some(&Stranger { proxy, login }), name, progress)
         })
     }
 
     pub fn network(&self) -> NetSpec {
-        NetSpec { policy: self.grant.policy.clone(), ..NetSpec::default() }
+        NetSpec { policy: self.policy(), ..NetSpec::default() }
     }
 
     pub fn build_options(&self) -> Result<Options> {
@@ -84,13 +87,7 @@ impl Caller {
     }
 
     pub fn set_pool(&self, template: String, size: usize) -> Result<()> {
-        let mut grant = (*self.grant).clone();
-        // These are added again at each start, as the operator then has them.
-        grant
-            .policy
-            .deny
-            .truncate(grant.policy.deny.len() - self.platform.settings.closed_ports.len());
-        self.tenant.space.set_pool(&Pool { template, size, grant })
+        self.tenant.space.set_pool(&Pool { template, size, grant: (*self.grant).clone() })
     }
 
     /// Of several callers, one wakes it and the others wait.
@@ -122,7 +119,7 @@ impl Caller {
 
 impl Guard for Caller {
     fn confine(&self, spec: &mut VmSpec) -> Result<()> {
-        self.grant.confine(spec)
+        self.grant.confine(spec, &self.policy())
     }
 
     fn check_path(&self, path: &Path, writable: bool) -> Result<()> {

@@ -112,7 +112,7 @@ impl Tenant {
     }
 
     pub fn set_lifetime(&self, sandbox: &Sandbox, lifetime: Lifetime) -> Result<()> {
-        let note = Note { lifetime, ..lock(&sandbox.note).clone() };
+        let note = Note::new(lifetime, lock(&sandbox.note).replay.clone());
         self.notes.put(&sandbox.id, &note).map(|()| *lock(&sandbox.note) = note)
     }
 
@@ -149,7 +149,7 @@ impl Tenant {
                     (vm.id.as_str(), mark_of(vm).is_some_and(|it| unborn.contains(it)));
                 match census.by_id.get(id) {
                     Some(known) => self.update(known, vm.clone(), began),
-                    None if is_unborn || census.gone.contains(id) => {}
+                    None if is_unborn || self.is_transient || census.gone.contains(id) => {}
                     // A power cut may have left its note empty. It then stays for good.
                     None => drop(self.enrol(
                         &mut census,
@@ -168,25 +168,30 @@ impl Tenant {
 
     pub(crate) fn enforce_lifetimes(&self) -> Result<()> {
         let enforce = |sandbox: &Arc<Sandbox>| {
-            let Ok(_alone) = sandbox.gate.try_write() else { return Ok(()) };
-            let Lifetime { ttl_seconds, idle_seconds } = sandbox.lifetime();
-            if sandbox.has_idled(ttl_seconds) {
-                self.remove_as(sandbox, "expired")
-            } else if sandbox.has_idled(idle_seconds)
+            let (alone, note) = (sandbox.gate.try_write(), lock(&sandbox.note).clone());
+            let is_due =
+                |deadline, idle| note.is_past(deadline) || alone.is_ok() && sandbox.has_idled(idle);
+            let lifetime = note.lifetime;
+            if is_due(lifetime.remove_in_seconds, lifetime.ttl_seconds) {
+                return self.remove_as(sandbox, "expired");
+            }
+            let mut failed = lock(&sandbox.failed_to_sleep);
+            if is_due(lifetime.sleep_in_seconds, lifetime.idle_seconds)
                 && sandbox.record(|it| it.status == Status::Running)
+                && failed.is_none_or(|time| time.elapsed() > BETWEEN_TRIES)
             {
-                let mut failed = lock(&sandbox.failed_to_sleep);
-                if failed.is_some_and(|time| time.elapsed() < BETWEEN_TRIES) {
-                    return Ok(());
-                }
                 self.space
                     .engine
                     .sleep(&sandbox.handle)
                     .inspect_err(|_| *failed = Some(Instant::now()))?;
-                self.look_at(sandbox)
-            } else {
-                Ok(())
+                self.look_at(sandbox)?;
             }
+            if is_due(lifetime.sleep_in_seconds, 0)
+                && sandbox.record(|it| it.status == Status::Asleep)
+            {
+                self.set_lifetime(sandbox, Lifetime { sleep_in_seconds: 0, ..sandbox.lifetime() })?;
+            }
+            Ok(())
         };
         Vec::from_iter(self.sandboxes().iter().map(enforce)).into_iter().collect()
     }

@@ -13,6 +13,7 @@ use firesteel_proto::agent::FailureKind::Invalid;
 use firesteel_proto::lock;
 
 use crate::births::Birth;
+use crate::grant::narrow;
 use crate::sandbox::Note;
 use crate::wishes::{checked_labels, idle_spec, mib};
 use crate::{Caller, Forking, Lifetime, NewSandbox, Replay, Sandbox};
@@ -86,7 +87,7 @@ impl Caller {
         let (mut timings, mut pending, snapshot) =
             (Timings::default(), wish.update()?, self.tenant.space.template(template)?.snapshot);
         let mut policy = std::mem::take(&mut pending.policy).added;
-        self.grant.narrow(&mut policy)?;
+        narrow(&mut policy, &self.policy())?;
         let Some(warm) =
             self.tenant.lease(template, &snapshot, |it| self.grant.check_size(&it.spec).is_ok())
         else {
@@ -176,9 +177,7 @@ impl Caller {
 
     fn spec(&self, wish: &NewSandbox, store: &Store, observer: &dyn Observer) -> Result<VmSpec> {
         let image = match (&wish.image, &wish.dockerfile) {
-            (Some(name), _) => {
-                store.find(name)?.map_or_else(|| store.pull(name, &|_, _| {}), Ok)?
-            }
+            (Some(name), _) => store.find_or_pull(name, &|_, _| {})?,
             (None, text) => self.space().build_text(
                 store,
                 text.as_deref().unwrap_or_default(),
@@ -220,18 +219,24 @@ impl Caller {
         Ok(Newborn::new(birth, records, wish.lifetime, "fork", timings))
     }
 
-    /// Once this returns, they outlive the server.
+    /// Once this returns, they outlive the platform, unless that is transient.
     pub fn claim(&self, newborn: Newborn, replay: Option<Replay>) -> Result<Vec<Arc<Sandbox>>> {
-        let (note, tenant) = (Note { lifetime: newborn.lifetime, replay }, &self.tenant);
-        for record in newborn.records.iter().filter(|_| note != Note::default()) {
+        let (note, tenant) = (Note::new(newborn.lifetime, replay), &self.tenant);
+        for record in
+            newborn.records.iter().filter(|_| note != Note::default() && !tenant.is_transient)
+        {
             tenant.notes.put_quickly(record.id.as_str(), &note)?;
         }
         let mut census = lock(&tenant.census);
-        newborn.birth.claim()?;
-        Ok(newborn
-            .records
-            .into_iter()
-            .map(|record| tenant.enrol(&mut census, record, note.clone()))
-            .collect())
+        let unclaimed = match tenant.is_transient {
+            true => Some(Arc::new(newborn.birth)),
+            false => newborn.birth.claim().map(|()| None)?,
+        };
+        let enrol = |record| {
+            let sandbox = tenant.enrol(&mut census, record, note.clone());
+            unclaimed.iter().for_each(|birth| _ = sandbox.birth.set(birth.clone()));
+            sandbox
+        };
+        Ok(newborn.records.into_iter().map(enrol).collect())
     }
 }

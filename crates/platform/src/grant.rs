@@ -78,6 +78,12 @@ impl FromStr for Folder {
     }
 }
 
+pub(crate) fn narrow(policy: &mut Policy, widest: &Policy) -> Result<()> {
+    Ok(policy.confine(widest).map_err(|error| {
+        Forbidden.saying(format_args!("this caller's policy is narrower: {error}"))
+    })?)
+}
+
 impl Grant {
     pub fn require(&self, scope: Scope) -> Result<()> {
         let allows = |own: &Scope| {
@@ -102,13 +108,7 @@ impl Grant {
         Ok(())
     }
 
-    pub(crate) fn narrow(&self, policy: &mut Policy) -> Result<()> {
-        Ok(policy.confine(&self.policy).map_err(|error| {
-            Forbidden.saying(format_args!("this caller's policy is narrower: {error}"))
-        })?)
-    }
-
-    pub(crate) fn confine(&self, spec: &mut VmSpec) -> Result<()> {
+    pub(crate) fn confine(&self, spec: &mut VmSpec, widest: &Policy) -> Result<()> {
         let network = &mut spec.network;
         for (is_asked, what) in [
             (spec.kernel.is_some(), "a kernel of its own"),
@@ -127,7 +127,7 @@ impl Grant {
                 .context("cannot publish a port, though a preview URL needs none")?;
         }
         if network.mode != NetMode::None {
-            self.narrow(&mut network.policy)?;
+            narrow(&mut network.policy, widest)?;
         }
         self.check_size(spec)
     }

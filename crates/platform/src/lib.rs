@@ -7,6 +7,7 @@ mod admission;
 mod births;
 mod caller;
 mod census;
+mod code;
 mod creation;
 mod drawer;
 mod events;
@@ -30,7 +31,7 @@ use std::sync::{Arc, Mutex};
 use std::thread;
 use std::time::{Duration, SystemTime};
 
-use anyhow::{Context, Result};
+use anyhow::{Result, ensure};
 use firesteel_engine::Engine;
 use firesteel_host::{Host, LOCAL_TENANT, tenant_folder};
 use firesteel_image::Reference;
@@ -38,7 +39,11 @@ use firesteel_net::port::Ports;
 use firesteel_proto::{ByteSize, lock};
 
 use crate::admission::Admission;
+pub use crate::births::was_born;
 pub use crate::caller::Caller;
+pub use crate::code::{
+    Cell, Code, CodeError, CodeEvent, CodeResult, CodeSession, Language, timeout,
+};
 pub use crate::creation::Newborn;
 pub use crate::events::{Event, Events};
 pub use crate::grant::{Folder, Grant, Scope};
@@ -55,6 +60,10 @@ pub use crate::wishes::{Change, DiskMount, Forking, Network, NewSandbox, Sandbox
 const CENSUS: Duration = Duration::from_secs(1);
 const POOLS: Duration = Duration::from_millis(100);
 
+/// Those of mail, and then those that mining pools use most.
+pub const CLOSED_PORTS: [u16; 13] =
+    [25, 465, 587, 2525, 3333, 4444, 5555, 7777, 9999, 14433, 14444, 45560, 45700];
+
 /// What the operator has chosen for all tenants.
 pub struct Settings {
     pub closed_ports: Vec<Ports>,
@@ -69,6 +78,11 @@ pub struct Settings {
     pub complain: fn(&anyhow::Error),
 }
 
+impl Settings {
+    pub const KEEP_MEMORY: ByteSize = ByteSize::mib(256);
+    pub const KEEP_DISK: ByteSize = ByteSize::gib(1);
+}
+
 pub struct Platform {
     home: PathBuf,
     host: Host,
@@ -78,7 +92,8 @@ pub struct Platform {
     pub tokens: Tokens,
     pub signer: Signer,
     is_stopping: AtomicBool,
-    _only: File,
+    /// The lock that makes it the home's one server. Without it, it is transient.
+    only: Option<File>,
 }
 
 /// Where all that is not a VM or an image is kept.
@@ -91,25 +106,42 @@ fn seconds_now() -> u64 {
 }
 
 impl Platform {
-    /// Takes up what an earlier server has left. Threads then look after lifetimes and pools.
-    pub fn start(home: &Path, host: Host, settings: Settings) -> Result<&'static Self> {
+    fn new(home: &Path, host: Host, settings: Settings, is_server: bool) -> Result<&'static Self> {
         let folder = folder(home);
         drawer::create(&folder)?;
-        let only = File::open(&folder)?;
-        only.try_lock()
-            .ok()
-            .with_context(|| format!("another server is serving {}", home.display()))?;
-        let platform: &Self = Box::leak(Box::new(Self {
+        let only = is_server.then(|| File::open(&folder)).transpose()?;
+        ensure!(
+            only.iter().all(|it| it.try_lock().is_ok()),
+            "another server is serving {}",
+            home.display()
+        );
+        Ok(Box::leak(Box::new(Self {
             admission: Admission::new(Engine::new(host.clone()), home),
             tokens: Tokens::of(home),
             signer: Signer::open(&folder)?,
             home: home.into(),
             tenants: Mutex::default(),
             is_stopping: false.into(),
-            _only: only,
+            only,
             host,
             settings,
-        }));
+        })))
+    }
+
+    /// One that can run beside a server. It has no pools, and knows only the sandboxes that it has made.
+    /// Once this process has ended, those count as abandoned.
+    pub fn transient(home: &Path, host: Host, settings: Settings) -> Result<&'static Self> {
+        let platform = Self::new(home, host, settings, false)?;
+        platform.every(CENSUS, |_, tenant| {
+            firesteel_host::reap();
+            tenant.enforce_lifetimes()
+        });
+        Ok(platform)
+    }
+
+    /// Takes up what an earlier server has left. Threads then look after lifetimes and pools.
+    pub fn start(home: &Path, host: Host, settings: Settings) -> Result<&'static Self> {
+        let platform = Self::new(home, host, settings, true)?;
         platform.find_tenants()?;
         platform.every(CENSUS, |platform, tenant| {
             if tenant.name == LOCAL_TENANT {
@@ -174,9 +206,9 @@ impl Platform {
         if let Some(known) = self.known_tenant(name) {
             return Ok(known);
         }
-        let tenant = Tenant::new(&self.home, self.host.clone(), name)?;
+        let tenant = Tenant::new(&self.home, self.host.clone(), name, self.only.is_none())?;
         // If this fails, each later census says why. The other tenants are served meanwhile.
-        let _ = tenant.refresh();
+        let _ = self.only.is_some().then(|| tenant.refresh());
         Ok(lock(&self.tenants).entry(name.into()).or_insert(tenant.into()).clone())
     }
 }

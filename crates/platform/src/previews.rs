@@ -57,6 +57,16 @@ impl Signer {
         Ok(Self(hmac::Key::new(hmac::HMAC_SHA256, &key)))
     }
 
+    /// The text is padded to be longer than a preview's body, so that it cannot pass for one.
+    pub fn vouch(&self, text: &str) -> String {
+        HEXLOWER.encode(hmac::sign(&self.0, format!("{text:0$}", BODY + 1).as_bytes()).as_ref())
+    }
+
+    pub fn has_vouched(&self, text: &str, tag: &str) -> bool {
+        let (text, tag) = (format!("{text:0$}", BODY + 1), HEXLOWER.decode(tag.as_bytes()));
+        tag.is_ok_and(|tag| hmac::verify(&self.0, text.as_bytes(), &tag).is_ok())
+    }
+
     pub fn sign(&self, preview: &Preview) -> Result<String> {
         let id = HEXLOWER.decode(preview.sandbox.as_bytes())?;
         let body =

@@ -45,9 +45,8 @@ struct State {
 
 pub struct Process {
     pub id: u64,
-    pub command: Vec<String>,
-    pub has_stdin: bool,
-    pub has_terminal: bool,
+    /// As it was asked for, without the sandbox's defaults.
+    pub command: Command,
     /// One writer of stdin at a time.
     pub turn: Arc<Semaphore>,
     /// Until it has ended.
@@ -101,9 +100,7 @@ impl Sandbox {
         let session = start()?;
         let process = Arc::new(Process {
             id: next_id(),
-            command: command.argv.clone(),
-            has_stdin: command.stdin,
-            has_terminal: command.terminal,
+            command: command.clone(),
             turn: Semaphore::new(1).into(),
             input: Some(session.input()).into(),
             state: Mutex::default(),
@@ -135,9 +132,12 @@ impl Process {
         lock(&self.input).clone()
     }
 
+    /// An offset beyond the end stands for the end.
     pub fn read(self: Arc<Self>, from: u64) -> Reader {
-        let id = next_id();
-        lock(&self.state).readers.insert(id, from);
+        let (id, mut state) = (next_id(), lock(&self.state));
+        let from = from.min(state.end);
+        state.readers.insert(id, from);
+        drop(state);
         Reader { process: self, id }
     }
 

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::ops::Deref;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
 use std::time::{Duration, Instant};
 
 use firesteel_engine::{Document, Record};
@@ -11,16 +11,21 @@ use serde::{Deserialize, Serialize};
 use tokio::sync::{OwnedRwLockReadGuard, RwLock};
 use utoipa::ToSchema;
 
-use crate::Process;
+use crate::births::Birth;
+use crate::{Process, seconds_now};
 
-/// Both count from the end of its last use. Zero is never.
+/// In each, zero is never.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Lifetime {
-    /// It is then removed, with its disk.
+    /// So long after its last use, it is removed with its disk.
     pub ttl_seconds: u32,
-    /// It then sleeps, until its next use.
+    /// So long after its last use, it sleeps until the next.
     pub idle_seconds: u32,
+    /// So long from now, it is removed even if it is in use.
+    pub remove_in_seconds: u32,
+    /// So long from now it is put to sleep, once, even if it is in use.
+    pub sleep_in_seconds: u32,
 }
 
 /// The hashes of an idempotency key, and of the request that came with it.
@@ -35,6 +40,9 @@ pub struct Replay {
 pub struct Note {
     pub lifetime: Lifetime,
     pub replay: Option<Replay>,
+    /// When its deadlines were set, in seconds since the Unix epoch.
+    #[serde(default)]
+    since: u64,
 }
 
 impl Document for Note {
@@ -55,12 +63,28 @@ pub struct Sandbox {
     pub(crate) gate: Arc<RwLock<()>>,
     pub(crate) failed_to_sleep: Mutex<Option<Instant>>,
     used: Mutex<Instant>,
+    /// Held while a session for code is looked for, and started.
+    pub(crate) starting_session: Mutex<()>,
+    /// On a transient platform, what keeps it from being swept away.
+    pub(crate) birth: OnceLock<Arc<Birth>>,
 }
 
 /// While this lives, the sandbox is not idle.
 pub struct Use {
     pub sandbox: Arc<Sandbox>,
     _gate: OwnedRwLockReadGuard<()>,
+}
+
+impl Note {
+    pub fn new(lifetime: Lifetime, replay: Option<Replay>) -> Self {
+        let has_deadline = lifetime.remove_in_seconds > 0 || lifetime.sleep_in_seconds > 0;
+        Self { lifetime, replay, since: if has_deadline { seconds_now() } else { 0 } }
+    }
+
+    /// Whether more than so many seconds have passed since it was made. Zero is never.
+    pub fn is_past(&self, seconds: u32) -> bool {
+        seconds > 0 && seconds_now() > self.since + u64::from(seconds)
+    }
 }
 
 impl Sandbox {
@@ -76,6 +100,8 @@ impl Sandbox {
             gate: Arc::default(),
             failed_to_sleep: Mutex::default(),
             used: now.into(),
+            starting_session: Mutex::default(),
+            birth: OnceLock::new(),
         }
     }
 
@@ -84,8 +110,14 @@ impl Sandbox {
         look(&lock(&self.record).0)
     }
 
+    /// With its deadlines as of now.
     pub fn lifetime(&self) -> Lifetime {
-        lock(&self.note).lifetime
+        let &Note { lifetime, since, .. } = &*lock(&self.note);
+        let passed = seconds_now().saturating_sub(since).try_into().unwrap_or(u32::MAX);
+        let [remove_in_seconds, sleep_in_seconds] =
+            [lifetime.remove_in_seconds, lifetime.sleep_in_seconds]
+                .map(|it| it.saturating_sub(passed).max(it.min(1)));
+        Lifetime { remove_in_seconds, sleep_in_seconds, ..lifetime }
     }
 
     pub(crate) fn touch(&self) {

@@ -31,4 +31,9 @@ impl Space {
             pools: Drawer::within(&folder),
         })
     }
+
+    /// Removes the VMs whose maker has gone before they were anyone's.
+    pub fn sweep(&self) -> Result<()> {
+        self.births.sweep(&self.engine, &self.engine.list()?)
+    }
 }

@@ -9,7 +9,7 @@ use anyhow::{Context as _, Result, bail, ensure};
 use firesteel_build::{Context, Observer, Options, Recipe};
 use firesteel_engine::{Command, Document, Original, Session, Status, Timings, VmSpec, check_name};
 use firesteel_image::{Digest, Image, Store};
-use firesteel_proto::agent::FailureKind::{Invalid, Missing, WrongState};
+use firesteel_proto::agent::FailureKind::{Invalid, MissingTemplate, WrongState};
 use firesteel_proto::agent::{self, WindowSize};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
@@ -29,7 +29,7 @@ pub struct Definition {
     pub image: Option<String>,
     /// Its text. It has no files to copy.
     pub dockerfile: Option<String>,
-    /// `python`, `node`, `bun`, `go`, `browser` or `agent`. By default it is the template's own name.
+    /// A ready-made definition, such as `python` or `node`. By default it is the template's own name.
     pub from: Option<String>,
     /// Shell commands, run in order as the image's user. Only their files are kept.
     pub setup: Vec<String>,
@@ -78,6 +78,10 @@ fn quoted(text: &str) -> Result<String> {
 }
 
 impl Definition {
+    pub fn is_ready_made(name: &str) -> bool {
+        toml::from_str::<toml::Table>(READY_MADE).is_ok_and(|all| all.contains_key(name))
+    }
+
     fn complete(mut self, name: &str) -> Result<Self> {
         ensure!(
             self.ready_seconds.is_none_or(|it| it <= 3600),
@@ -104,6 +108,7 @@ impl Definition {
             start: self.start.or(base.start),
             ready: self.ready.or(base.ready),
             workdir: self.workdir.or(base.workdir),
+            user: self.user.or(base.user),
             cpus: self.cpus.or(base.cpus),
             memory_mib: self.memory_mib.or(base.memory_mib),
             image: base.image,
@@ -138,7 +143,7 @@ impl Space {
 
     pub fn template(&self, name: &str) -> Result<Template> {
         let missing = || {
-            Missing
+            MissingTemplate
                 .saying(format_args!(
                     "there is no template {name}; `firesteel template ls` lists them"
                 ))
@@ -178,9 +183,7 @@ impl Space {
         check_name("template name", name)?;
         let (definition, hold) = (definition.complete(name)?, store.hold()?);
         let base = match (&definition.image, &definition.dockerfile) {
-            (Some(image), _) => {
-                store.find(image)?.map_or_else(|| store.pull(image, &|_, _| {}), Ok)?
-            }
+            (Some(image), _) => store.find_or_pull(image, &|_, _| {})?,
             (None, text) => {
                 self.build_text(store, text.as_deref().unwrap_or_default(), options, observer)?
             }
@@ -214,7 +217,7 @@ impl Space {
         options: &Options,
         snapshot: &str,
     ) -> Result<()> {
-        self.births.sweep(&self.engine, &self.engine.list()?)?;
+        self.sweep()?;
         let birth = self.births.begin(None, "template")?;
         let mut usual = idle_spec(definition.image.as_deref().unwrap_or(snapshot), image)?;
         usual.mounts.add_image_volumes(image.settings.volumes.keys());
@@ -316,7 +319,9 @@ mod tests {
 
     #[test]
     fn a_ready_made_definition_can_be_added_to() {
-        for name in ["python", "node", "bun", "go", "browser", "agent"] {
+        for name in
+            ["python", "node", "bun", "go", "browser", "agent", "base", "code-interpreter-v1"]
+        {
             let own = Definition {
                 from: Some(name.into()),
                 setup: vec!["last".into()],
@@ -332,7 +337,7 @@ mod tests {
                 .complete("mine")
                 .unwrap_err()
                 .to_string()
-                .contains("agent, browser")
+                .contains("agent, base, browser")
         );
     }
 }

@@ -17,6 +17,7 @@ use crate::{Events, Space};
 pub struct Tenant {
     pub name: String,
     pub events: Events,
+    pub(crate) is_transient: bool,
     /// Its engine has no guard.
     pub(crate) space: Space,
     pub(crate) images: PathBuf,
@@ -29,7 +30,7 @@ pub struct Tenant {
 }
 
 impl Tenant {
-    pub(crate) fn new(home: &Path, host: Host, name: &str) -> Result<Self> {
+    pub(crate) fn new(home: &Path, host: Host, name: &str, is_transient: bool) -> Result<Self> {
         let (census, counting, stocks, tally) = Default::default();
         Ok(Self {
             space: Space::new(home, name, Engine::new(host.for_tenant(name)))?,
@@ -37,6 +38,7 @@ impl Tenant {
             events: Events::new(),
             images: tenant_folder(&home.join("images"), name),
             notes: Drawer::within(&tenant_folder(&crate::folder(home), name)),
+            is_transient,
             census,
             counting,
             stocks,

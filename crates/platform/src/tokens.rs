@@ -38,11 +38,12 @@ impl Token {
 
 pub struct Tokens(Drawer<Token>);
 
-fn key(secret: &str) -> String {
-    Digest::of(secret.as_bytes()).hex()
-}
-
 impl Tokens {
+    /// What the token with this secret is stored under.
+    pub fn key(secret: &str) -> String {
+        Digest::of(secret.as_bytes()).hex()
+    }
+
     pub fn of(home: &Path) -> Self {
         Self(Drawer::within(&crate::folder(home)))
     }
@@ -65,15 +66,15 @@ impl Tokens {
             .context("it would expire too late")?;
         self.0
             .put(
-                &key(&secret),
+                &Self::key(&secret),
                 &Token { name: name.into(), tenant: tenant.into(), created, expires, grant },
             )
             .map(|()| secret)
     }
 
     /// A revocation holds at once.
-    pub fn find(&self, secret: &str) -> Result<Option<Token>> {
-        self.0.recall(&key(secret))
+    pub fn find(&self, key: &str) -> Result<Option<Token>> {
+        self.0.recall(key)
     }
 
     pub fn list(&self) -> Result<Vec<Token>> {

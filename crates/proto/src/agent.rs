@@ -223,6 +223,7 @@ pub enum FailureKind {
     /// The host has no room for now.
     Capacity,
     Invalid,
+    MissingTemplate,
 }
 
 impl FailureKind {

@@ -44,6 +44,21 @@ pub enum Errand {
     /// Connects to this TCP port of the guest, and says so with a [`crate::files::Verdict`]. It then
     /// joins that connection to its streams, until either ends.
     Dial(u16),
+    Code(crate::code::Order),
+    /// Answers with a [`crate::files::Verdict`] of [`Load`].
+    Load,
+}
+
+/// What a guest is using, by its own account. Sizes are in bytes.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Load {
+    /// Of all of its CPUs, over a tenth of a second.
+    pub cpu_percent: u64,
+    pub memory_total: u64,
+    pub memory_used: u64,
+    pub memory_cached: u64,
+    pub disk_total: u64,
+    pub disk_used: u64,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -52,6 +52,11 @@ pub struct Entry {
     pub size: u64,
     pub uid: u32,
     pub gid: u32,
+    /// The names of those, or their numbers where they have none.
+    pub user: String,
+    pub group: String,
+    /// Whether it is a folder, or a link that leads to one.
+    pub leads_to_folder: bool,
     /// In seconds since the Unix epoch.
     pub modified: i64,
     pub target: Option<String>,
@@ -62,6 +67,7 @@ pub enum Change {
     Created(String),
     Written(String),
     Removed(String),
+    MovedAway(String),
     Attributes(String),
     /// Some changes have gone unreported.
     Overflow,

@@ -2,6 +2,7 @@
 
 pub mod agent;
 pub mod channel;
+pub mod code;
 pub mod copy;
 pub mod emulated;
 pub mod files;

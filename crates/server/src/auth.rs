@@ -9,14 +9,14 @@ use axum::http::{HeaderMap, Method, header};
 use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
 use firesteel_host::LOCAL_TENANT;
-use firesteel_platform::{Caller, Scope};
+use firesteel_platform::{Caller, Scope, Tokens};
 use futures_util::{FutureExt, StreamExt, stream};
 
 use crate::error::{Answer, Code};
 use crate::journal::Entry;
 use crate::listen::Peer;
 use crate::seats::{SEAT, Seat, blocking};
-use crate::{App, Shared};
+use crate::{App, Shared, e2b};
 
 const BETWEEN_CHECKS: Duration = Duration::from_secs(1);
 
@@ -25,20 +25,21 @@ const BETWEEN_CHECKS: Duration = Duration::from_secs(1);
 pub struct Pass {
     /// Without one, it is this user, on the socket.
     pub token: Option<String>,
-    secret: Option<String>,
+    /// What that token is stored under.
+    pub key: Option<String>,
     pub seat: Seat,
 }
 
 impl Pass {
     /// Returns when its token has expired or has been revoked.
     pub async fn lapsed(self, app: &App) {
-        let Some(secret) = &self.secret else { return std::future::pending().await };
+        let Some(key) = &self.key else { return std::future::pending().await };
         loop {
             tokio::time::sleep(BETWEEN_CHECKS).await;
             if app
                 .platform
                 .tokens
-                .find(secret)
+                .find(key)
                 .is_ok_and(|found| found.is_none_or(|it| it.has_expired()))
             {
                 return;
@@ -53,6 +54,7 @@ fn scope_of(method: &Method, route: &str) -> Scope {
     let mut parts = route.split('/').skip(2);
     match (parts.next(), parts.nth(1)) {
         _ if route == "/metrics" => Scope::Metrics,
+        _ if !route.starts_with("/v1/") => Scope::Run,
         (Some("sandboxes"), Some(_)) => Scope::Run,
         (_, None) if is_reading => Scope::Read,
         (Some("sandboxes" | "snapshots" | "disks"), _) => Scope::Run,
@@ -65,10 +67,18 @@ fn bearer(headers: &HeaderMap) -> Option<&str> {
     scheme.eq_ignore_ascii_case("bearer").then_some(secret.trim())
 }
 
-async fn identify(app: &'static App, headers: &HeaderMap, peer: Peer) -> Answer<(Caller, Pass)> {
-    let secret = bearer(headers);
+async fn identify(
+    app: &'static App,
+    route: &str,
+    headers: &HeaderMap,
+    peer: Peer,
+) -> Answer<(Caller, Pass)> {
+    let key = match route.starts_with(e2b::PREFIX) {
+        true => Some(e2b::token_key(app, route, headers)?),
+        false => bearer(headers).map(Tokens::key),
+    };
     let (token, tenant, grant) =
-        match secret.map(|secret| app.platform.tokens.find(secret)).transpose()? {
+        match key.as_ref().map(|key| app.platform.tokens.find(key)).transpose()? {
             None if peer == Peer::Owner && !headers.contains_key(header::AUTHORIZATION) => {
                 (None, LOCAL_TENANT.into(), app.config.grant.clone())
             }
@@ -90,10 +100,7 @@ async fn identify(app: &'static App, headers: &HeaderMap, peer: Peer) -> Answer<
         Some(known) => known,
         None => blocking(move || app.platform.tenant(&tenant)).await?,
     };
-    Ok((
-        Caller::new(app.platform, tenant, grant),
-        Pass { token, secret: secret.map(String::from), seat },
-    ))
+    Ok((Caller::new(app.platform, tenant, grant), Pass { token, key, seat }))
 }
 
 /// A stream ends with an error when its token lapses, so that what is cut short does not pass for whole.
@@ -117,8 +124,10 @@ pub async fn admit(
     let (began, peer) =
         (Instant::now(), request.extensions().get().copied().unwrap_or(Peer::Other));
     let (method, uri) = (request.method().clone(), request.uri().clone());
-    let (scope, identity) =
-        (scope_of(&method, route.as_str()), identify(app, request.headers(), peer).await);
+    let (scope, identity) = (
+        scope_of(&method, route.as_str()),
+        identify(app, route.as_str(), request.headers(), peer).await,
+    );
     // It is written even if the caller goes away first.
     let mut entry = Entry::new(
         app,

@@ -78,6 +78,20 @@ impl Drop for Skipped {
 
 /// A request's body, for a thread that may wait.
 pub fn upload(body: Body, most: ByteSize) -> Answer<impl Read + Send + 'static> {
+    arriving(body, most).map(reader)
+}
+
+pub fn reader(
+    chunks: impl Stream<Item = Answer<Bytes>> + Send + 'static,
+) -> impl Read + Send + 'static {
+    SyncIoBridge::new(StreamReader::new(Box::pin(chunks.map(|it| it.map_err(io::Error::other)))))
+}
+
+/// A request's body, which fails if it is too long or too slow.
+pub fn arriving(
+    body: Body,
+    most: ByteSize,
+) -> Answer<impl Stream<Item = Answer<Bytes>> + Send + 'static> {
     let too_large =
         move || Code::TooLarge.saying(format_args!("this server takes uploads of at most {most}"));
     if body.size_hint().lower() > most.0 {
@@ -97,9 +111,7 @@ pub fn upload(body: Body, most: ByteSize) -> Answer<impl Read + Send + 'static> 
                 Err(_) => Err(Code::TooSlow.saying("nothing of the body has come for 30 seconds")),
             }
         });
-    Ok(SyncIoBridge::new(StreamReader::new(Box::pin(
-        chunks.map(|it| it.map_err(io::Error::other)),
-    ))))
+    Ok(chunks)
 }
 
 /// What `work` sends, from a thread of its own. `keep` lives for as long as the stream does.

@@ -14,6 +14,7 @@ pub type Answer<T> = Result<T, ApiError>;
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "snake_case")]
+#[schema(as = ErrorCode)]
 pub enum Code {
     InvalidRequest,
     Unauthorized,
@@ -21,6 +22,7 @@ pub enum Code {
     Forbidden,
     QuotaExceeded,
     NotFound,
+    TemplateNotFound,
     MethodNotAllowed,
     TooSlow,
     NameTaken,
@@ -54,12 +56,12 @@ impl Code {
         }
     }
 
-    fn status(self) -> StatusCode {
+    pub fn status(self) -> StatusCode {
         match self {
             Self::InvalidRequest => StatusCode::BAD_REQUEST,
             Self::Unauthorized | Self::Expired => StatusCode::UNAUTHORIZED,
             Self::Forbidden | Self::QuotaExceeded => StatusCode::FORBIDDEN,
-            Self::NotFound => StatusCode::NOT_FOUND,
+            Self::NotFound | Self::TemplateNotFound => StatusCode::NOT_FOUND,
             Self::MethodNotAllowed => StatusCode::METHOD_NOT_ALLOWED,
             Self::TooSlow => StatusCode::REQUEST_TIMEOUT,
             Self::NameTaken | Self::WrongState | Self::KeyReused => StatusCode::CONFLICT,
@@ -80,6 +82,7 @@ impl Code {
             FailureKind::CommandNotExecutable => Self::CommandNotExecutable,
             FailureKind::Other => Self::Failed,
             FailureKind::Missing => Self::NotFound,
+            FailureKind::MissingTemplate => Self::TemplateNotFound,
             FailureKind::Taken => Self::NameTaken,
             FailureKind::WrongState => Self::WrongState,
             FailureKind::Forbidden => Self::Forbidden,
@@ -131,7 +134,7 @@ impl IntoResponse for ApiError {
                 .headers_mut()
                 .insert(header::WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"));
         }
-        response.extensions_mut().insert(self.code);
+        response.extensions_mut().insert(self);
         response
     }
 }

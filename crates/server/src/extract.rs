@@ -15,7 +15,7 @@ use serde::de::DeserializeOwned;
 use crate::error::{Answer, ApiError, Code};
 use crate::seats::blocking;
 
-const LONGEST_JSON: usize = 2 << 20;
+pub const LONGEST_JSON: usize = 2 << 20;
 const JSON_TIME: Duration = Duration::from_secs(10);
 
 /// A body that is JSON, whatever its type is said to be. An empty one is `{}`.
@@ -46,28 +46,30 @@ pub async fn small_body(body: Body) -> Answer<Bytes> {
     }
 }
 
+pub fn parse<T: DeserializeOwned>(bytes: &[u8]) -> Answer<T> {
+    let text = if bytes.is_empty() {
+        b"{}"
+    } else {
+        bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes)
+    };
+    let invalid = |error: &dyn std::fmt::Display| {
+        Code::InvalidRequest
+            .saying(format_args!("the body is not as it should be: {:.500}", error.to_string()))
+    };
+    // Serde would take an array for the fields in their order.
+    if !text.trim_ascii_start().starts_with(b"{") {
+        return Err(invalid(&"it is no JSON object"));
+    }
+    let mut parser = serde_json::Deserializer::from_slice(text);
+    let value = serde_path_to_error::deserialize(&mut parser).map_err(|error| invalid(&error))?;
+    parser.end().map(|()| value).map_err(|error| invalid(&error))
+}
+
 impl<S: Sync, T: DeserializeOwned> FromRequest<S> for Input<T> {
     type Rejection = ApiError;
 
     async fn from_request(request: Request, _: &S) -> Answer<Self> {
-        let bytes = small_body(request.into_body()).await?;
-        let text = if bytes.is_empty() {
-            b"{}"
-        } else {
-            bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes)
-        };
-        let invalid = |error: &dyn std::fmt::Display| {
-            Code::InvalidRequest
-                .saying(format_args!("the body is not as it should be: {:.500}", error.to_string()))
-        };
-        // Serde would take an array for the fields in their order.
-        if !text.trim_ascii_start().starts_with(b"{") {
-            return Err(invalid(&"it is no JSON object"));
-        }
-        let mut parser = serde_json::Deserializer::from_slice(text);
-        let value =
-            serde_path_to_error::deserialize(&mut parser).map_err(|error| invalid(&error))?;
-        parser.end().map(|()| Self(value)).map_err(|error| invalid(&error))
+        parse(&small_body(request.into_body()).await?).map(Self)
     }
 }
 
@@ -82,7 +84,7 @@ impl<S: Sync, T: DeserializeOwned> FromRequestParts<S> for Query<T> {
     }
 }
 
-fn caller(parts: &Parts) -> Answer<Caller> {
+pub fn caller(parts: &Parts) -> Answer<Caller> {
     parts.extensions.get().cloned().ok_or_else(|| Code::Unauthorized.saying("this needs a token"))
 }
 

@@ -58,7 +58,11 @@ impl Replays {
 
 /// Streams cannot be kept.
 pub fn takes_key(route: &str) -> bool {
-    !["/stream", "/stdin", "/uploads", "/disks", "/images"].iter().any(|end| route.ends_with(end))
+    let is_api = route.starts_with("/v1/") || route.starts_with(crate::e2b::API);
+    is_api
+        && !["/stream", "/stdin", "/uploads", "/disks", "/images"]
+            .iter()
+            .any(|end| route.ends_with(end))
 }
 
 pub fn reused() -> ApiError {

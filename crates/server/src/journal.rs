@@ -16,7 +16,7 @@ use serde_json::json;
 
 use crate::App;
 use crate::auth::Pass;
-use crate::error::Code;
+use crate::error::{ApiError, Code};
 use crate::listen::Peer;
 
 /// It is then renamed to `audit.log.1`, in place of the last of that name.
@@ -128,8 +128,10 @@ impl Entry {
     }
 
     pub fn ended(&mut self, response: &Response) {
-        (self.status, self.error) =
-            (Some(response.status().as_u16()), response.extensions().get().copied());
+        (self.status, self.error) = (
+            Some(response.status().as_u16()),
+            response.extensions().get().map(|it: &ApiError| it.code),
+        );
         self.made = response.extensions().get().map(|Made(id)| id.clone());
     }
 }

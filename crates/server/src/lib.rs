@@ -5,11 +5,13 @@ mod api;
 mod auth;
 mod bodies;
 mod client;
+mod e2b;
 mod error;
 mod extract;
 mod idempotency;
 mod journal;
 mod listen;
+pub mod mcp;
 mod metrics;
 mod preview;
 mod progress;
@@ -27,9 +29,11 @@ use firesteel_proto::ByteSize;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 pub use crate::api::builds::{BuildEvent, BuildRequest};
+pub use crate::api::document;
 pub use crate::client::{Client, escape};
 pub use crate::journal::complain;
 
+#[derive(Default)]
 pub struct Config {
     pub socket: PathBuf,
     pub listen: Vec<SocketAddr>,
@@ -55,6 +59,40 @@ struct App {
     replays: idempotency::Replays,
     seats: seats::Seats,
     uploads: api::uploads::Uploads,
+    watchers: e2b::Watchers,
+    places: mcp::Places,
+}
+
+impl App {
+    fn new(home: &Path, platform: &'static Platform, config: Config) -> Result<&'static Self> {
+        let folder = firesteel_platform::folder(home);
+        let (journal, metrics) =
+            (journal::Journal::open(folder.join("audit.log"))?, metrics::Metrics::new());
+        let (scratch, (replays, seats, uploads, watchers, places)) =
+            (folder.join("tmp"), Default::default());
+        Ok(Box::leak(Box::new(Self {
+            platform,
+            config,
+            scratch,
+            journal,
+            metrics,
+            replays,
+            seats,
+            uploads,
+            watchers,
+            places,
+        })))
+    }
+}
+
+fn block_on(work: impl Future<Output = Result<()>>) -> Result<()> {
+    let runtime = tokio::runtime::Builder::new_multi_thread()
+        .max_blocking_threads(2 * listen::MOST_CONNECTIONS)
+        .enable_all()
+        .build()?;
+    let done = runtime.block_on(work);
+    runtime.shutdown_background();
+    done
 }
 
 type Shared = axum::extract::State<&'static App>;
@@ -71,29 +109,8 @@ pub fn serve(home: &Path, host: Host, config: Config, settings: Settings) -> Res
     let tls = config.tls.as_ref().map(|(chain, key)| tls::acceptor(chain, key)).transpose()?;
     let most = getrlimit(Resource::Nofile).maximum;
     setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most })?;
-    let (platform, folder) =
-        (Platform::start(home, host, settings)?, firesteel_platform::folder(home));
-    let scratch = folder.join("tmp");
-    let _ = std::fs::remove_dir_all(&scratch);
-    fs_err::create_dir_all(&scratch)?;
-    let (journal, metrics) =
-        (journal::Journal::open(folder.join("audit.log"))?, metrics::Metrics::new());
-    let (replays, seats, uploads) = Default::default();
-    let app = Box::leak(Box::new(App {
-        platform,
-        config,
-        scratch,
-        journal,
-        metrics,
-        replays,
-        seats,
-        uploads,
-    }));
-    let runtime = tokio::runtime::Builder::new_multi_thread()
-        .max_blocking_threads(2 * listen::MOST_CONNECTIONS)
-        .enable_all()
-        .build()?;
-    let served = runtime.block_on(listen::run(app, tls));
-    runtime.shutdown_background();
-    served.and(platform.stop())
+    let app = App::new(home, Platform::start(home, host, settings)?, config)?;
+    let _ = std::fs::remove_dir_all(&app.scratch);
+    fs_err::create_dir_all(&app.scratch)?;
+    block_on(listen::run(app, tls)).and(app.platform.stop())
 }

@@ -129,7 +129,7 @@ async fn accept_all<S, F: Future<Output = ()> + Send + 'static>(
     }
 }
 
-async fn serve_tcp(
+pub async fn serve_tcp(
     app: &'static App,
     router: Router,
     listener: TcpListener,
@@ -164,7 +164,7 @@ async fn serve_socket(app: &'static App, router: Router, listener: UnixListener)
 }
 
 pub async fn run(app: &'static App, tls: Option<TlsAcceptor>) -> Result<()> {
-    let (router, path, mut urls) = (api::router(app)?, &app.config.socket, Vec::new());
+    let (router, path, mut urls) = (api::router(app), &app.config.socket, Vec::new());
     let [mut interrupt, mut terminate] =
         [signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?];
     for address in &app.config.listen {

@@ -111,6 +111,12 @@ impl Image {
         recipe: "debian_tar gcc,golang-go,libc6-dev,nodejs | tar_layer",
     };
 
+    /// Debian 12 with Python, Node.js, git and busybox.
+    pub const SANDBOX: Self = Self {
+        name: "debian-sandbox",
+        recipe: "debian_tar busybox-static,git,nodejs,python3 | tar_layer",
+    };
+
     /// The image's OCI layout, for any user to read. Its one manifest is tagged `latest`.
     pub fn layout(self) -> PathBuf {
         static COPYING: Mutex<()> = Mutex::new(());

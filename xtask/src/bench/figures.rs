@@ -51,6 +51,9 @@ pub fn all() -> Vec<Study> {
         study("context", BUSYBOX, 4096, super::building::large_context as _),
         study("lease", BUSYBOX, 4096, super::server::leases as _),
         study("first-output", super::server::RUNTIMES, 4096, super::server::first_output as _),
+        study("sdk-python", BUSYBOX, 4096, super::server::python_sdk as _),
+        study("sdk-typescript", BUSYBOX, 4096, super::server::typescript_sdk as _),
+        study("sdk-go", BUSYBOX, 4096, super::server::go_sdk as _),
         study("pause", SCRIBBLER, 8192, pause as _),
     ]);
     all

@@ -21,32 +21,47 @@ fn verdict<T: DeserializeOwned>(stdout: &mut Stdout) -> Result<T> {
     Ok(verdict.map_err(|failure| failure.kind.saying(printable(&failure.message)))?)
 }
 
+/// A path in a VM.
+#[derive(Clone, Debug)]
+pub struct FileAt {
+    pub vm: String,
+    pub path: String,
+    /// `USER[:GROUP]`, to whom new files belong. By default it is the workload's.
+    pub owner: Option<String>,
+}
+
 impl Engine {
-    fn start_task(&self, vm: &str, path: &str, action: Action) -> Result<(Stdout, UnixStream)> {
-        self.run_errand(vm, None, |owner| Errand::Files(Task { path: path.into(), owner, action }))
+    fn start_task(&self, at: FileAt, action: Action) -> Result<(Stdout, UnixStream)> {
+        self.run_errand(&at.vm, None, |usual| {
+            Errand::Files(Task { path: at.path, owner: at.owner.unwrap_or(usual), action })
+        })
+    }
+
+    /// For an errand that begins with a verdict. Gives that, and its two streams.
+    pub fn ask<T: DeserializeOwned>(
+        &self,
+        vm: &str,
+        errand: Errand,
+    ) -> Result<(T, Stdout, UnixStream)> {
+        let (mut stdout, stdin) = self.run_errand(vm, None, |_| errand)?;
+        Ok((verdict(&mut stdout)?, stdout, stdin))
     }
 
     /// Gives what the action does, and the output that follows that.
-    pub fn on_file<T: DeserializeOwned>(
-        &self,
-        vm: &str,
-        path: &str,
-        action: Action,
-    ) -> Result<(T, Stdout)> {
-        let (mut stdout, _) = self.start_task(vm, path, action)?;
+    pub fn on_file<T: DeserializeOwned>(&self, at: FileAt, action: Action) -> Result<(T, Stdout)> {
+        let (mut stdout, _) = self.start_task(at, action)?;
         Ok((verdict(&mut stdout)?, stdout))
     }
 
     /// If `content` fails, the file stays as it was.
     pub fn write_file(
         &self,
-        vm: &str,
-        path: &str,
+        at: FileAt,
         mode: Option<u16>,
         mut content: impl Read,
     ) -> Result<Entry> {
         let ((mut stdout, stdin), mut chunk) =
-            (self.start_task(vm, path, Action::Write { mode })?, vec![0; CHUNK]);
+            (self.start_task(at, Action::Write { mode })?, vec![0; CHUNK]);
         loop {
             let count = content.read(&mut chunk)?;
             // If it has hung up, its verdict says why.
@@ -58,8 +73,7 @@ impl Engine {
 
     /// A connection to a TCP port in the VM. It cannot be closed by halves.
     pub fn dial(&self, vm: &str, port: u16) -> Result<UnixStream> {
-        let (mut stdout, stdin) = self.run_errand(vm, None, |_| Errand::Dial(port))?;
-        verdict::<()>(&mut stdout)?;
+        let ((), mut stdout, stdin) = self.ask(vm, Errand::Dial(port))?;
         let (near, far) = UnixStream::pair()?;
         let back = far.try_clone()?;
         thread::Builder::new()

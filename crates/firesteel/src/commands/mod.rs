@@ -21,6 +21,7 @@ mod load;
 mod login;
 mod logout;
 mod logs;
+mod mcp;
 mod network;
 mod pause;
 mod pool;
@@ -50,6 +51,7 @@ mod stop;
 mod tag;
 mod template;
 mod token;
+mod tui;
 mod update;
 mod volume;
 mod wait;
@@ -124,6 +126,8 @@ enum Command {
     Token(token::Args),
     Template(template::Args),
     Pool(pool::Args),
+    Mcp(mcp::Args),
+    Tui(tui::Args),
     Doctor(doctor::Args),
     Completions(completions::Args),
     #[command(name = firesteel_host::emulated::SUPERVISOR_ROLE, hide = true)]
@@ -146,6 +150,7 @@ impl Cli {
             self.command,
             Command::Serve(_)
                 | Command::Token(_)
+                | Command::Mcp(_)
                 | Command::Login(_)
                 | Command::Logout(_)
                 | Command::Doctor(_)
@@ -154,6 +159,8 @@ impl Cli {
         }
         match self.command {
             Command::Serve(args) => serve::run(args),
+            Command::Mcp(args) => mcp::run(args),
+            Command::Tui(args) => tui::run(args),
             Command::Token(args) => token::run(args),
             Command::Template(args) => template::run(args),
             Command::Pool(args) => pool::run(args),

@@ -1,6 +1,7 @@
 //! `firesteel pool`
 
 use std::process::ExitCode;
+use std::sync::Arc;
 
 use anyhow::Result;
 use firesteel_host::LOCAL_TENANT;
@@ -46,14 +47,19 @@ fn own_server() -> Option<Client> {
     client.call::<serde_json::Value>("GET", "/healthz", &()).ok().map(|_| client)
 }
 
+pub fn list() -> Result<Vec<PoolStatus>> {
+    pool_server().map_or_else(|| space()?.pools(), |server| server.list("/v1/pools"))
+}
+
+fn pool_server() -> Option<Arc<Client>> {
+    server().cloned().or_else(|| own_server().map(Arc::new))
+}
+
 pub fn run(args: Args) -> Result<ExitCode> {
-    let own = server().is_none().then(own_server).flatten();
-    let (server, path) = (server().map(|it| &**it).or(own.as_ref()), |name: &str| {
-        format!("/v1/pools/{}", escape(name))
-    });
+    let path = |name: &str| format!("/v1/pools/{}", escape(name));
     match args.action {
         Action::Set { template, size } => {
-            outcome::change_each(&[template], |_, template| match server {
+            outcome::change_each(&[template], |_, template| match pool_server() {
                 Some(server) => server
                     .call::<PoolStatus>("PUT", &path(template), &json!({ "size": size }))
                     .map(drop),
@@ -69,13 +75,14 @@ pub fn run(args: Args) -> Result<ExitCode> {
             })
         }
         Action::Ls(form) => {
-            let all = server.map_or_else(|| space()?.pools(), |server| server.list("/v1/pools"))?;
-            form.print(&all, |pool| json!(pool), ["TEMPLATE", "SIZE", "READY", "ERROR"], row)
+            form.print(&list()?, |pool| json!(pool), ["TEMPLATE", "SIZE", "READY", "ERROR"], row)
         }
-        Action::Rm { templates } => outcome::change_each(&templates, |_, template| match server {
-            Some(server) => server.call("DELETE", &path(template), &()),
-            None => space()?.remove_pool(template),
-        }),
+        Action::Rm { templates } => {
+            outcome::change_each(&templates, |_, template| match pool_server() {
+                Some(server) => server.call("DELETE", &path(template), &()),
+                None => space()?.remove_pool(template),
+            })
+        }
     }
 }
 

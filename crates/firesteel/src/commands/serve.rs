@@ -11,15 +11,11 @@ use firesteel_host::Host;
 use firesteel_image::Reference;
 use firesteel_net::policy::domain;
 use firesteel_net::port::Ports;
-use firesteel_platform::Settings;
+use firesteel_platform::{CLOSED_PORTS, Settings};
 use firesteel_proto::ByteSize;
 use firesteel_server::Config;
 
 use crate::grant_flags::GrantFlags;
-
-/// Those of mail, and then those that mining pools use most.
-const CLOSED_PORTS: [u16; 13] =
-    [25, 465, 587, 2525, 3333, 4444, 5555, 7777, 9999, 14433, 14444, 45560, 45700];
 
 /// Serve sandboxes over HTTP. The policy and folder flags are for callers on the socket who have no token
 #[derive(clap::Args)]
@@ -55,10 +51,10 @@ pub struct Args {
     #[arg(long, value_name = "PORT", value_delimiter = ',')]
     open_port: Vec<u16>,
     /// Start no VM that would leave less RAM free
-    #[arg(long, value_name = "SIZE", default_value_t = ByteSize::mib(256))]
+    #[arg(long, value_name = "SIZE", default_value_t = Settings::KEEP_MEMORY)]
     keep_memory: ByteSize,
     /// Make nothing while less of the disk is free
-    #[arg(long, value_name = "SIZE", default_value_t = ByteSize::gib(1))]
+    #[arg(long, value_name = "SIZE", default_value_t = Settings::KEEP_DISK)]
     keep_disk: ByteSize,
     /// How many VMs may be starting for pools at once [default: half of the CPUs]
     #[arg(long, value_name = "COUNT")]
@@ -129,11 +125,7 @@ pub fn run(mut args: Args) -> Result<ExitCode> {
         "--open-port takes those that are closed: {CLOSED_PORTS:?}"
     );
     let home = firesteel_host::home()?;
-    let host = if args.emulate { Host::emulate(&home)? } else { Host::detect(&home)? };
-    ensure!(
-        args.emulate || !host.emulated(),
-        "VMs here would run in the emulated host, which is no barrier to hostile code; `--emulate` serves from it all the same"
-    );
+    let host = host_for_strangers(&home, args.emulate)?;
     let settings = Settings {
         closed_ports: CLOSED_PORTS
             .into_iter()
@@ -159,6 +151,15 @@ pub fn run(mut args: Args) -> Result<ExitCode> {
         grant: args.grant.grant(),
     };
     firesteel_server::serve(&home, host, config, settings).map(|()| ExitCode::SUCCESS)
+}
+
+pub fn host_for_strangers(home: &Path, emulate: bool) -> Result<Host> {
+    let host = if emulate { Host::emulate(home)? } else { Host::detect(home)? };
+    ensure!(
+        emulate || !host.emulated(),
+        "VMs here would run in the emulated host, which is no barrier to hostile code; `--emulate` serves from it all the same"
+    );
+    Ok(host)
 }
 
 pub fn usual_socket(home: &Path) -> PathBuf {

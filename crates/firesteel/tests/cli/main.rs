@@ -2,12 +2,14 @@
 
 mod build;
 mod care;
+mod clients;
 mod code_disks;
 mod commit;
 mod completions;
 mod compose;
 mod cp;
 mod crashes;
+mod dashboard;
 mod database;
 mod drives;
 mod emulated;

@@ -122,7 +122,9 @@ fn only_the_first_start_of_a_shape_boots_unless_it_is_cold() {
 
 #[test]
 fn concurrent_first_starts_make_one_snapshot() {
-    let start = || sh(&["--timings", "-m", "102m"], "true").exits(0).contains("boot the kernel");
+    let firesteel = Firesteel::shared(User::Ordinary);
+    let words = ["run", "--rm", "--timings", "-m", "102m", firesteel.load(Image::BUSYBOX), "true"];
+    let start = || firesteel.run(words).exits(0).contains("boot the kernel");
     let booted = std::thread::scope(|scope| {
         [(); 4].map(|()| scope.spawn(start)).map(|thread| thread.join().unwrap())
     });

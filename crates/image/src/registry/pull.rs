@@ -31,6 +31,11 @@ impl Store {
         }
     }
 
+    /// Asks the registry only if the store has no such image.
+    pub fn find_or_pull(&self, name: &str, progress: Progress) -> Result<Image> {
+        self.find(name)?.map_or_else(|| self.pull(name, progress), Ok)
+    }
+
     pub fn pull_for(
         &self,
         stranger: Option<&Stranger>,

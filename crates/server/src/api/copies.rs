@@ -1,11 +1,13 @@
 //! Snapshots, forks and rollbacks.
 
+use std::sync::Arc;
+
 use anyhow::Result;
 use axum::Json;
 use axum::extract::State;
 use axum::http::StatusCode;
 use firesteel_engine::{Engine, SnapshotDetails, random_hex};
-use firesteel_platform::Forking;
+use firesteel_platform::{Caller, Forking, Sandbox, Use};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 use utoipa_axum::routes;
@@ -13,10 +15,10 @@ use utoipa_axum::routes;
 use super::paging::{Page, Paging};
 use super::sandboxes::{View, view};
 use super::{Routes, time};
-use crate::Shared;
 use crate::error::{Answer, Code};
 use crate::extract::{Input, Name, Query, Used, Who};
 use crate::seats::blocking;
+use crate::{App, Shared};
 
 pub fn routes() -> Routes {
     let all = [
@@ -83,6 +85,18 @@ fn find(engine: &Engine, name: &str) -> Result<Json<Snapshot>> {
     )))
 }
 
+pub async fn fork(
+    app: &App,
+    caller: Caller,
+    sandbox: Use,
+    wish: Forking,
+) -> Answer<Vec<Arc<Sandbox>>> {
+    let own = caller.clone();
+    let newborn = blocking(move || own.fork(&sandbox, &wish)).await?;
+    app.metrics.start(&newborn);
+    Ok(caller.claim(newborn, None)?)
+}
+
 /// Save a sandbox's memory and disk. It carries on.
 #[utoipa::path(post, path = "/v1/sandboxes/{id}/snapshots", tag = "snapshots", request_body = NewSnapshot, responses((status = 201, description = "The snapshot", body = Snapshot)))]
 async fn create_snapshot(
@@ -109,13 +123,8 @@ async fn fork_sandbox(
     Used(sandbox): Used,
     Input(wish): Input<Forking>,
 ) -> Answer<(StatusCode, Json<Forks>)> {
-    let own = caller.clone();
-    let newborn = blocking(move || own.fork(&sandbox, &wish)).await?;
-    app.metrics.start(&newborn);
-    Ok((
-        StatusCode::CREATED,
-        Json(Forks { sandboxes: caller.claim(newborn, None)?.iter().map(|it| view(it)).collect() }),
-    ))
+    let sandboxes = fork(app, caller, sandbox, wish).await?.iter().map(|it| view(it)).collect();
+    Ok((StatusCode::CREATED, Json(Forks { sandboxes })))
 }
 
 /// Put a sandbox back to a snapshot.
@@ -149,7 +158,7 @@ async fn get_snapshot(Who(caller): Who, Name(name): Name) -> Answer<Json<Snapsho
 
 /// Remove a snapshot. The sandboxes that came from it are not affected.
 #[utoipa::path(delete, path = "/v1/snapshots/{name}", tag = "snapshots", responses((status = 204, description = "It is gone")))]
-async fn remove_snapshot(Who(caller): Who, Name(name): Name) -> Answer<StatusCode> {
+pub async fn remove_snapshot(Who(caller): Who, Name(name): Name) -> Answer<StatusCode> {
     blocking(move || {
         if let Some(template) = caller.space().templates()?.iter().find(|it| it.snapshot == name) {
             anyhow::bail!(

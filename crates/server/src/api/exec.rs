@@ -2,7 +2,6 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::time::Duration;
 
 use axum::Json;
 use axum::response::Response;
@@ -20,7 +19,7 @@ use crate::extract::{Awake, Input, Who};
 use crate::seats::blocking;
 
 /// For each stream.
-const MOST_OUTPUT: usize = 8 << 20;
+pub const MOST_OUTPUT: usize = 8 << 20;
 
 pub fn routes() -> Routes {
     Routes::new().routes(routes!(exec)).routes(routes!(exec_stream))
@@ -55,9 +54,9 @@ pub struct Exec {
 #[serde(deny_unknown_fields)]
 pub struct Window {
     #[schema(maximum = 65535)]
-    rows: u16,
+    pub rows: u16,
     #[schema(maximum = 65535)]
-    columns: u16,
+    pub columns: u16,
 }
 
 #[derive(Clone, Copy, Default, Serialize, Deserialize, ToSchema)]
@@ -117,11 +116,7 @@ impl From<agent::Exit> for Exit {
 impl Exec {
     pub async fn start(self, caller: Caller, sandbox: &Use) -> Answer<(Reader, Owned)> {
         let invalid = |what: &str| Code::InvalidRequest.saying(what);
-        let limit = |seconds| Duration::try_from_secs_f64(seconds).ok().filter(|it| !it.is_zero());
-        let timeout = self
-            .timeout_seconds
-            .map(|it| limit(it).ok_or_else(|| invalid("a timeout is a number of seconds above 0")))
-            .transpose()?;
+        let timeout = firesteel_platform::timeout(self.timeout_seconds)?;
         let first = match (self.stdin, self.encoding) {
             (Some(text), Encoding::Base64) => {
                 Some(BASE64.decode(text.as_bytes()).map_err(|_| invalid("stdin is not Base64"))?)
@@ -135,6 +130,9 @@ impl Exec {
             (self.interactive || self.terminal.is_some(), sandbox.sandbox.clone());
         let own = Command {
             argv: self.command,
+            env: self.env,
+            workdir: self.workdir,
+            user: self.user,
             terminal: self.terminal.is_some(),
             stdin: stays_open,
             timeout,
@@ -142,15 +140,15 @@ impl Exec {
         };
         blocking(move || {
             let command = |mut usual: Command| {
-                usual.env.extend(self.env);
-                let (workdir, user) = (self.workdir.or(usual.workdir), self.user.or(usual.user));
+                let own = own.clone();
+                usual.env.extend(own.env);
                 Ok(Command {
                     env: usual.env,
                     ulimits: usual.ulimits,
                     stdin: stays_open || first.is_some(),
-                    workdir,
-                    user,
-                    ..own.clone()
+                    workdir: own.workdir.or(usual.workdir),
+                    user: own.user.or(usual.user),
+                    ..own
                 })
             };
             let window = self.terminal.map(Into::into).unwrap_or_default();

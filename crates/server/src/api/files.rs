@@ -9,11 +9,11 @@ use axum::extract::State;
 use axum::http::StatusCode;
 use axum::response::Response;
 use axum::response::sse::Event;
-use firesteel_engine::{CopyFiles, Stdout, spelling};
+use firesteel_engine::{CopyFiles, FileAt, Stdout, spelling};
 use firesteel_platform::{Caller, Use};
 use firesteel_proto::files::{self, Action, Change};
 use firesteel_proto::frame;
-use futures_util::{StreamExt, stream};
+use futures_util::{Stream, StreamExt, stream};
 use rustix::fs::FileType;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -135,7 +135,9 @@ struct Chmod {
     mode: String,
 }
 
-fn info(files::Entry { name, mode, size, uid, gid, modified, target }: files::Entry) -> FileInfo {
+fn info(
+    files::Entry { name, mode, size, uid, gid, modified, target, .. }: files::Entry,
+) -> FileInfo {
     let kind = match FileType::from_raw_mode(mode) {
         FileType::RegularFile => "file",
         FileType::Directory => "folder",
@@ -170,8 +172,50 @@ async fn begin<T: DeserializeOwned + Send + 'static>(
     path: String,
     action: Action,
 ) -> Answer<(T, Stdout)> {
-    let (vm, path) = (sandbox.handle.clone(), absolute(path)?);
-    blocking(move || caller.engine().on_file(&vm, &path, action)).await
+    act(caller, file_at(sandbox, absolute(path)?), action).await
+}
+
+pub fn file_at(sandbox: &Use, path: String) -> FileAt {
+    FileAt { vm: sandbox.handle.clone(), path, owner: None }
+}
+
+/// A path that does not start with a slash is taken from the sandbox's working folder, as is `~`.
+pub fn from_workdir(sandbox: &Use, path: &str) -> Answer<String> {
+    let workdir = sandbox.record(|it| it.spec.command.workdir.clone()).unwrap_or("/".into());
+    let whole =
+        Path::new(&workdir).join(Path::new(path).strip_prefix("~").unwrap_or(path.as_ref()));
+    absolute(whole.components().as_path().to_string_lossy().into())
+}
+
+pub async fn act<T: DeserializeOwned + Send + 'static>(
+    caller: Caller,
+    at: FileAt,
+    action: Action,
+) -> Answer<(T, Stdout)> {
+    blocking(move || caller.engine().on_file(at, action)).await
+}
+
+pub async fn read(caller: Caller, sandbox: Use, path: String) -> Answer<Response> {
+    let ((), mut content) = begin(caller, &sandbox, path, Action::Read).await?;
+    download((HangUp(content.input()), sandbox), move |output| {
+        while let chunk @ [_, ..] = content.fill_buf()? {
+            let count = output.write(chunk)?;
+            content.consume(count);
+        }
+        Ok(())
+    })
+    .await
+}
+
+/// What a watch reports. It ends when the stream is dropped, and `keep` lives until then.
+pub fn changes(
+    mut reports: Stdout,
+    keep: impl Send + 'static,
+) -> impl Stream<Item = Change> + Send + Unpin {
+    produce((HangUp(reports.input()), keep), move |sender| {
+        std::iter::from_fn(|| frame::receive(&mut reports).ok())
+            .all(|it| sender.blocking_send(it).is_ok());
+    })
 }
 
 async fn describe(
@@ -190,15 +234,7 @@ async fn read_file(
     Awake(sandbox): Awake,
     Query(at): Query<At>,
 ) -> Answer<Response> {
-    let ((), mut content) = begin(caller, &sandbox, at.path, Action::Read).await?;
-    download((HangUp(content.input()), sandbox), move |output| {
-        while let chunk @ [_, ..] = content.fill_buf()? {
-            let count = output.write(chunk)?;
-            content.consume(count);
-        }
-        Ok(())
-    })
-    .await
+    read(caller, sandbox, at.path).await
 }
 
 /// Write a file, and make its folders. It appears only once it is whole.
@@ -216,7 +252,7 @@ async fn write_file(
         upload(body, app.config.max_upload)?,
     );
     blocking(move || {
-        Ok(Json(info(caller.engine().write_file(&sandbox.handle, &path, mode, content)?)))
+        Ok(Json(info(caller.engine().write_file(file_at(&sandbox, path), mode, content)?)))
     })
     .await
 }
@@ -301,20 +337,17 @@ async fn watch_files(
     Awake(sandbox): Awake,
     Query(at): Query<Tree>,
 ) -> Answer<Response> {
-    let ((), mut changes) =
+    let ((), reports) =
         begin(caller, &sandbox, at.path, Action::Watch { recursive: at.recursive == Some(true) })
             .await?;
-    let rest = produce((HangUp(changes.input()), sandbox), move |sender| {
-        let next = || {
-            Some(match frame::receive(&mut changes).ok()? {
-                Change::Created(path) => FileChange::Created { path },
-                Change::Written(path) => FileChange::Written { path },
-                Change::Removed(path) => FileChange::Removed { path },
-                Change::Attributes(path) => FileChange::Attributes { path },
-                Change::Overflow => FileChange::Overflow,
-            })
-        };
-        std::iter::from_fn(next).all(|change| sender.blocking_send(event(&change)).is_ok());
+    let rest = changes(reports, sandbox).map(|change| {
+        event(&match change {
+            Change::Created(path) => FileChange::Created { path },
+            Change::Written(path) => FileChange::Written { path },
+            Change::Removed(path) | Change::MovedAway(path) => FileChange::Removed { path },
+            Change::Attributes(path) => FileChange::Attributes { path },
+            Change::Overflow => FileChange::Overflow,
+        })
     });
     Ok(events(stream::iter([Event::default().comment("watching")]).chain(rest)))
 }

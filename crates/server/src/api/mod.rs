@@ -1,17 +1,18 @@
 //! The routes, and the OpenAPI document that is made from them.
 
 pub mod builds;
-mod copies;
+pub mod code;
+pub mod copies;
 mod events;
-mod exec;
-mod files;
+pub mod exec;
+pub mod files;
 mod git;
 mod images;
 mod lifecycle;
-mod paging;
-mod previews;
-mod processes;
-mod sandboxes;
+pub mod paging;
+pub mod previews;
+pub mod processes;
+pub mod sandboxes;
 mod stacks;
 mod templates;
 pub mod uploads;
@@ -19,11 +20,10 @@ mod volumes;
 
 use std::time::SystemTime;
 
-use anyhow::Result;
 use axum::body::Bytes;
 use axum::http::header::CONTENT_TYPE;
-use axum::middleware::from_fn_with_state;
-use axum::routing::get;
+use axum::middleware::{from_fn, from_fn_with_state};
+use axum::routing::{any, get};
 use axum::{Json, Router};
 use serde::Serialize;
 use serde_json::{Value, json};
@@ -32,7 +32,7 @@ use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
 use crate::error::{ApiError, Code};
-use crate::{App, auth, idempotency, metrics, tunnel};
+use crate::{App, auth, e2b, idempotency, mcp, metrics, tunnel};
 
 type Routes = OpenApiRouter<&'static App>;
 
@@ -60,7 +60,7 @@ async fn get_health() -> Json<Health> {
     Json(Health { version: env!("CARGO_PKG_VERSION") })
 }
 
-fn time(time: SystemTime) -> String {
+pub fn time(time: SystemTime) -> String {
     humantime::format_rfc3339_millis(time).to_string()
 }
 
@@ -92,13 +92,15 @@ fn complete(document: &mut Value) {
     document["paths"]["/healthz"]["get"]["security"] = json!([]);
 }
 
-pub fn router(app: &'static App) -> Result<Router> {
+/// Those that need a token.
+fn guarded() -> Routes {
     let parts = [
         sandboxes::routes(),
         lifecycle::routes(),
         copies::routes(),
         exec::routes(),
         processes::routes(),
+        code::routes(),
         files::routes(),
         git::routes(),
         previews::routes(),
@@ -110,17 +112,30 @@ pub fn router(app: &'static App) -> Result<Router> {
         templates::routes(),
         stacks::routes(),
     ];
-    let guarded = parts.into_iter().fold(Routes::with_openapi(Document::openapi()), Routes::merge);
-    let guarded =
-        guarded.routes(routes!(metrics::get_metrics)).route(tunnel::PATH, get(tunnel::open));
-    let guarded = guarded
-        .route_layer(from_fn_with_state(app, idempotency::replay))
-        .route_layer(from_fn_with_state(app, auth::admit));
-    let (router, document) = guarded.routes(routes!(get_health)).split_for_parts();
-    let mut document = serde_json::to_value(document)?;
+    let all = parts.into_iter().fold(Routes::with_openapi(Document::openapi()), Routes::merge);
+    all.routes(routes!(metrics::get_metrics))
+}
+
+/// The OpenAPI document.
+pub fn document() -> Value {
+    let mut document = json!(guarded().routes(routes!(get_health)).into_openapi());
     complete(&mut document);
-    let text = Bytes::from(document.to_string());
-    Ok(router
+    document
+}
+
+pub fn router(app: &'static App) -> Router {
+    let guard = |routes: Router<&'static App>| {
+        routes
+            .route_layer(from_fn_with_state(app, idempotency::replay))
+            .route_layer(from_fn_with_state(app, auth::admit))
+    };
+    let own = Router::from(guarded())
+        .route(tunnel::PATH, get(tunnel::open))
+        .route("/mcp", any(mcp::answer));
+    let text = Bytes::from(document().to_string());
+    guard(own)
+        .merge(guard(e2b::routes()).route_layer(from_fn(e2b::reword)))
+        .route("/healthz", get(get_health))
         .route("/openapi.json", get(async move || ([(CONTENT_TYPE, "application/json")], text)))
         .fallback(async || {
             Code::NotFound.saying("there is no such route; /openapi.json lists them")
@@ -128,5 +143,5 @@ pub fn router(app: &'static App) -> Result<Router> {
         .method_not_allowed_fallback(async || {
             Code::MethodNotAllowed.saying("the route does not take this method")
         })
-        .with_state(app))
+        .with_state(app)
 }

@@ -22,9 +22,9 @@ pub struct Paging {
 
 #[derive(Serialize, ToSchema)]
 pub struct Page<T> {
-    items: Vec<T>,
+    pub items: Vec<T>,
     /// It is null on the last page.
-    next: Option<String>,
+    pub next: Option<String>,
 }
 
 impl Paging {

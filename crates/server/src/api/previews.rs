@@ -5,17 +5,17 @@ use std::time::{Duration, SystemTime};
 use axum::extract::State;
 use axum::http::{HeaderMap, StatusCode, Uri, header};
 use axum::{Extension, Json};
-use firesteel_platform::Preview;
+use firesteel_platform::{Caller, Preview, Sandbox};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 use utoipa_axum::routes;
 
 use super::{Routes, time};
-use crate::Shared;
 use crate::error::{Answer, Code};
 use crate::extract::{Input, Used, Who};
 use crate::listen::{FIRST_URL, Peer};
 use crate::preview::PREFIX;
+use crate::{App, Shared};
 
 const USUAL: u32 = 3600;
 const LONGEST: u32 = 30 * 86400;
@@ -26,23 +26,23 @@ pub fn routes() -> Routes {
 
 #[derive(Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
-struct NewPreview {
+pub struct NewPreview {
     #[schema(minimum = 1, maximum = 65535)]
-    port: u16,
+    pub port: u16,
     /// By default an hour.
     #[schema(minimum = 1, maximum = 2592000)]
-    seconds: Option<u32>,
+    pub seconds: Option<u32>,
 }
 
 #[derive(Serialize, ToSchema)]
 #[schema(as = Preview)]
-struct View {
+pub struct View {
     /// On any of the server's listeners.
     path: String,
     /// It is null if the server has no TCP listener.
-    url: Option<String>,
+    pub url: Option<String>,
     /// It is null if the server has no preview domain.
-    subdomain_url: Option<String>,
+    pub subdomain_url: Option<String>,
     #[schema(format = DateTime)]
     expires: String,
 }
@@ -57,6 +57,24 @@ async fn create_preview(
     headers: HeaderMap,
     Input(new): Input<NewPreview>,
 ) -> Answer<(StatusCode, Json<View>)> {
+    Ok((StatusCode::CREATED, Json(issue(app, &caller, &sandbox, new, called(peer, &headers))?)))
+}
+
+/// The name by which a caller has reached the server.
+pub fn called(peer: Peer, headers: &HeaderMap) -> Option<&str> {
+    headers
+        .get(header::HOST)
+        .and_then(|it| it.to_str().ok())
+        .filter(|_| matches!(peer, Peer::Tcp(_)))
+}
+
+pub fn issue(
+    app: &App,
+    caller: &Caller,
+    sandbox: &Sandbox,
+    new: NewPreview,
+    called: Option<&str>,
+) -> Answer<View> {
     let seconds = new.seconds.unwrap_or(USUAL);
     if new.port == 0 || !(1..=LONGEST).contains(&seconds) {
         return Err(Code::InvalidRequest
@@ -67,10 +85,6 @@ async fn create_preview(
         app.platform.signer.sign(&preview)?,
         if app.config.tls.is_some() { "https" } else { "http" },
     );
-    let called = headers
-        .get(header::HOST)
-        .and_then(|it| it.to_str().ok())
-        .filter(|_| matches!(peer, Peer::Tcp(_)));
     let base = app
         .config
         .public_url
@@ -89,13 +103,6 @@ async fn create_preview(
         format!("{PREFIX}{token}/"),
         time(SystemTime::UNIX_EPOCH + Duration::from_secs(preview.expires.into())),
     );
-    Ok((
-        StatusCode::CREATED,
-        Json(View {
-            url: base.map(|base| format!("{}{path}", base.trim_end_matches('/'))),
-            path,
-            subdomain_url,
-            expires,
-        }),
-    ))
+    let url = base.map(|base| format!("{}{path}", base.trim_end_matches('/')));
+    Ok(View { url, path, subdomain_url, expires })
 }

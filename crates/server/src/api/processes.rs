@@ -82,8 +82,8 @@ fn view(process: &Process) -> View {
         (outcome.clone().and_then(Result::ok).map(Into::into), outcome.and_then(Result::err));
     View {
         id: process.id.to_string(),
-        command: process.command.clone(),
-        terminal: process.has_terminal,
+        command: process.command.argv.clone(),
+        terminal: process.command.terminal,
         exit,
         error,
     }
@@ -118,9 +118,39 @@ fn input(process: &Process) -> Answer<SessionInput> {
     process.input().ok_or_else(|| Code::WrongState.saying("the process has ended"))
 }
 
-async fn tell(process: &Process, order: Order<'static>) -> Answer<StatusCode> {
+pub async fn tell(process: &Process, order: Order<'static>) -> Answer<StatusCode> {
     let input = input(process)?;
     blocking(move || Ok(input.send(order).map(|()| StatusCode::NO_CONTENT)?)).await
+}
+
+/// Writes to its stdin, and waits while it does not read.
+pub async fn feed(
+    process: &Process,
+    mut bytes: impl Read + Send + 'static,
+    close: bool,
+) -> Answer<()> {
+    if !process.command.stdin {
+        return Err(Code::WrongState.saying("the process was not started with its stdin open"));
+    }
+    let (turn, input) = (process.turn.clone().acquire_owned().await, input(process)?);
+    blocking(move || {
+        let (_turn, mut chunk) = (turn, vec![0; CHUNK]);
+        while let count @ 1.. = bytes.read(&mut chunk)? {
+            input.write_stdin(&chunk[..count])?;
+        }
+        if close {
+            input.send(Order::CloseStdin)?;
+        }
+        Ok(())
+    })
+    .await
+}
+
+pub async fn resize(process: &Process, window: Window) -> Answer<StatusCode> {
+    match process.command.terminal {
+        true => tell(process, Order::Resize(window.into())).await,
+        false => Err(Code::WrongState.saying("the process has no terminal")),
+    }
 }
 
 /// Start a process that outlives the request. The last 1 MiB of its output is kept.
@@ -185,26 +215,8 @@ async fn write_stdin(
     Query(query): Query<StdinQuery>,
     body: Body,
 ) -> Answer<StatusCode> {
-    let process = sandbox.process(&name)?;
-    if !process.has_stdin {
-        return Err(Code::WrongState.saying("the process was not started as interactive"));
-    }
-    let (turn, input, mut body) = (
-        process.turn.clone().acquire_owned().await,
-        input(&process)?,
-        upload(body, app.config.max_upload)?,
-    );
-    blocking(move || {
-        let (_turn, mut chunk) = (turn, vec![0; CHUNK]);
-        while let count @ 1.. = body.read(&mut chunk)? {
-            input.write_stdin(&chunk[..count])?;
-        }
-        if query.close == Some(true) {
-            input.send(Order::CloseStdin)?;
-        }
-        Ok(StatusCode::NO_CONTENT)
-    })
-    .await
+    let (process, body) = (sandbox.process(&name)?, upload(body, app.config.max_upload)?);
+    feed(&process, body, query.close == Some(true)).await.map(|()| StatusCode::NO_CONTENT)
 }
 
 #[derive(Deserialize, ToSchema)]
@@ -233,8 +245,5 @@ async fn resize_terminal(
     Name(name): Name,
     Input(window): Input<Window>,
 ) -> Answer<StatusCode> {
-    match sandbox.process(&name)? {
-        process if process.has_terminal => tell(&process, Order::Resize(window.into())).await,
-        _ => Err(Code::WrongState.saying("the process has no terminal")),
-    }
+    resize(&*sandbox.process(&name)?, window).await
 }

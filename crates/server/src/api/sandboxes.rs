@@ -1,6 +1,7 @@
 //! Making, listing, changing and removing sandboxes.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use axum::extract::State;
 use axum::http::StatusCode;
@@ -8,7 +9,7 @@ use axum::response::IntoResponse;
 use axum::{Extension, Json};
 use firesteel_engine::Status;
 use firesteel_platform::{
-    Change, DiskMount, Lifetime, Network, NewSandbox, Replay, Sandbox, SandboxVolume,
+    Caller, Change, DiskMount, Lifetime, Network, NewSandbox, Replay, Sandbox, SandboxVolume,
 };
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
@@ -20,7 +21,7 @@ use crate::error::Answer;
 use crate::extract::{Found, Input, Query, Used, Who};
 use crate::journal::Made;
 use crate::seats::blocking;
-use crate::{Shared, idempotency, progress};
+use crate::{App, Shared, idempotency, progress};
 
 pub fn routes() -> Routes {
     Routes::new()
@@ -91,6 +92,27 @@ pub fn view(sandbox: &Sandbox) -> View {
     })
 }
 
+pub async fn create(
+    app: &App,
+    caller: Caller,
+    replay: Option<Replay>,
+    wish: NewSandbox,
+) -> Answer<Arc<Sandbox>> {
+    // An earlier server may have made it.
+    if let Some((sandbox, first)) = replay.as_ref().and_then(|it| caller.tenant.replayed(&it.key)) {
+        return if Some(first) == replay { Ok(sandbox) } else { Err(idempotency::reused()) };
+    }
+    let newborn = match caller.lease(&wish)? {
+        Some(leased) if leased.is_complete(&wish) => leased,
+        leased => {
+            let ((progress, _cancel), caller) = (progress::watch(), caller.clone());
+            blocking(move || progress.explain(caller.create(&wish, leased, &progress))).await?
+        }
+    };
+    app.metrics.start(&newborn);
+    Ok(caller.claim(newborn, replay)?.remove(0))
+}
+
 /// Make a sandbox. It is running when this answers.
 #[utoipa::path(post, path = "/v1/sandboxes", tag = "sandboxes", request_body = NewSandbox, responses((status = 201, description = "The sandbox", body = View)))]
 async fn create_sandbox(
@@ -99,24 +121,7 @@ async fn create_sandbox(
     replay: Option<Extension<Replay>>,
     Input(wish): Input<NewSandbox>,
 ) -> Answer<impl IntoResponse> {
-    let replay = replay.map(|it| it.0);
-    // An earlier server may have made it.
-    let sandbox = match replay.as_ref().and_then(|it| caller.tenant.replayed(&it.key)) {
-        Some((sandbox, first)) if Some(&first) == replay.as_ref() => sandbox,
-        Some(_) => return Err(idempotency::reused()),
-        None => {
-            let newborn = match caller.lease(&wish)? {
-                Some(leased) if leased.is_complete(&wish) => leased,
-                leased => {
-                    let ((progress, _cancel), caller) = (progress::watch(), caller.clone());
-                    blocking(move || progress.explain(caller.create(&wish, leased, &progress)))
-                        .await?
-                }
-            };
-            app.metrics.start(&newborn);
-            caller.claim(newborn, replay)?.remove(0)
-        }
-    };
+    let sandbox = create(app, caller, replay.map(|it| it.0), wish).await?;
     Ok((StatusCode::CREATED, Extension(Made(sandbox.id.clone())), Json(view(&sandbox))))
 }
 
@@ -165,7 +170,7 @@ async fn get_sandbox(Who(caller): Who, Found(sandbox): Found) -> Answer<Json<Vie
 
 /// Resize a sandbox, or change its policy, code disks, labels, variables or lifetime. With no change, it renews the lifetime.
 #[utoipa::path(patch, path = "/v1/sandboxes/{id}", tag = "sandboxes", request_body = Change, responses((status = 200, description = "The sandbox", body = View)))]
-async fn change_sandbox(
+pub async fn change_sandbox(
     Who(caller): Who,
     Used(sandbox): Used,
     Input(change): Input<Change>,
@@ -185,7 +190,7 @@ async fn change_sandbox(
 
 /// Remove a sandbox and its disk.
 #[utoipa::path(delete, path = "/v1/sandboxes/{id}", tag = "sandboxes", responses((status = 204, description = "It is gone")))]
-async fn remove_sandbox(Who(caller): Who, Found(sandbox): Found) -> Answer<StatusCode> {
+pub async fn remove_sandbox(Who(caller): Who, Found(sandbox): Found) -> Answer<StatusCode> {
     blocking(move || caller.tenant.remove(&sandbox).map(|()| StatusCode::NO_CONTENT)).await
 }
 

@@ -61,6 +61,9 @@ fn every_route_refuses_no_token_an_expired_one_and_another_tenants() {
             ("PUT", "/v1/templates/{name}" | "/v1/stacks/{name}") => {
                 rival.refuses(line, body, "invalid_request: ")
             }
+            ("PUT", "/v1/pools/{name}") | (_, "/v1/templates/{name}") => {
+                rival.refuses(line, body, "template_not_found: ")
+            }
             _ if route.contains('{') => rival.refuses(line, body, "not_found: "),
             ("GET", "/v1/events") => {}
             _ => assert!(!rival.call(line, body).1.to_string().contains("ours"), "{line}"),

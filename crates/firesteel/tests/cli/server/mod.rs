@@ -2,6 +2,7 @@
 
 mod access;
 mod bad_input;
+mod code;
 mod files;
 mod lifetimes;
 mod pools;
@@ -33,7 +34,7 @@ pub struct Server<'a> {
 pub struct Api {
     pub url: String,
     pub token: Option<String>,
-    agent: ureq::Agent,
+    pub agent: ureq::Agent,
 }
 
 pub type Response = ureq::http::Response<ureq::Body>;
@@ -44,6 +45,15 @@ pub fn eventually(mut is_so: impl FnMut() -> bool) {
     while !is_so() {
         assert!(began.elapsed() < Duration::from_secs(240), "it has not come about");
         std::thread::sleep(Duration::from_millis(100));
+    }
+}
+
+/// The flag that `serve` and `mcp` need on this machine.
+pub fn emulate() -> &'static str {
+    if firesteel_host::Host::detect(&std::env::temp_dir()).unwrap().emulated() {
+        "--emulate"
+    } else {
+        ""
     }
 }
 
@@ -65,11 +75,7 @@ impl<'a> Server<'a> {
             token: None,
             agent: config.timeout_global(Some(Duration::from_secs(600))).build().into(),
         };
-        let is_emulated = firesteel_host::Host::detect(&std::env::temp_dir()).unwrap().emulated();
-        let flags = format!(
-            "--public-image busybox {flags} {}",
-            if is_emulated { "--emulate" } else { "" }
-        );
+        let flags = format!("--public-image busybox {flags} {}", emulate());
         let mut server = Self { place, api, flags, process: None };
         server.run();
         server.api = server.token("--tenant acme");

@@ -15,7 +15,7 @@ fn schemathesis_finds_no_fault() {
     let server = Server::start("");
     let (api, program) = (
         server.token("--tenant acme --scope run,manage,metrics --max-sandboxes 8"),
-        firesteel_host::cache().unwrap().join("schemathesis/bin/schemathesis"),
+        firesteel_host::cache().unwrap().join("python/bin/schemathesis"),
     );
     let (it, folder) = (
         api.create(json!({ "image": "busybox", "name": "subject" })),

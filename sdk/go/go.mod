@@ -1,0 +1,3 @@
+module firesteel
+
+go 1.19
