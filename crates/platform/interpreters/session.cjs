@@ -86,7 +86,8 @@
       const settings = { expression: `${code}\n//# sourceURL=code-${count}`, replMode: true, awaitPromise: true };
       abandon = () => reject(interrupted);
       Reflect.set(globalThis, RUN, () =>
-        evaluator.post("Runtime.evaluate", settings, (failure, answer) => {
+        evaluator.post("Runtime.evaluate", settings, (failure, given) => {
+          const answer = /** @type {inspector.Runtime.EvaluateReturnType} */ (given);
           if (failure) reject(interrupted);
           else if (answer.exceptionDetails?.exception) reject(valueOf(answer.exceptionDetails.exception));
           else resolve([valueOf(answer.result)]);

@@ -48,7 +48,9 @@ def with_sdk(has_files):
 
 def without(has_files):
     box = "/" + timed("bare lease", lambda: json.loads(bare("POST", "", json.dumps({"template": "t"}).encode())))["id"]
-    timed("bare exec", lambda: json.loads(bare("POST", f"{box}/exec", json.dumps({"command": ["echo", "hi"]}).encode())))
+    timed(
+        "bare exec", lambda: json.loads(bare("POST", f"{box}/exec", json.dumps({"command": ["echo", "hi"]}).encode()))
+    )
     if has_files:
         timed("bare upload", lambda: bare("PUT", f"{box}/files?path=/file", content))
         assert len(timed("bare download", lambda: bare("GET", f"{box}/files?path=/file"))) == size

@@ -145,7 +145,11 @@ async fn write(
         (arriving(body, most)?, || Code::InvalidRequest.saying("a file has no path"));
     let Some(Ok(boundary)) = header(&headers, "content-type").map(multer::parse_boundary) else {
         let content: Box<dyn Read + Send> = match header(&headers, "content-encoding") {
-            Some("gzip") => Box::new(flate2::read::MultiGzDecoder::new(reader(chunks))),
+            Some("gzip") => {
+                // It reads the header at once.
+                let packed = reader(chunks);
+                Box::new(blocking(|| Ok(flate2::read::MultiGzDecoder::new(packed))).await?)
+            }
             Some(_) => {
                 return Err(
                     Code::InvalidRequest.saying("a file is compressed by gzip, or not at all")

@@ -49,7 +49,9 @@ def awaited(method: Callable[Concatenate[Any, P], T]) -> Callable[Concatenate[An
     return converted(method, lambda it: it)
 
 
-def iterated(method: Callable[Concatenate[Any, P], Generator[T, None, None]]) -> Callable[Concatenate[Any, P], AsyncGenerator[T, None]]:
+def iterated(
+    method: Callable[Concatenate[Any, P], Generator[T, None, None]],
+) -> Callable[Concatenate[Any, P], AsyncGenerator[T, None]]:
     @functools.wraps(method)
     async def call(self: Any, /, *args: P.args, **kwargs: P.kwargs) -> AsyncGenerator[T, None]:
         caller, items = Caller(), method(self._plain, *args, **kwargs)

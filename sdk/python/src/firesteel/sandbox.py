@@ -33,7 +33,7 @@ class Sandbox:
         self._transport.send("DELETE", self._path)
 
     def refresh(self) -> wire.SandboxInfo:
-        self.info = self._transport.send("GET", self._path)
+        self.info = cast(wire.SandboxInfo, self._transport.send("GET", self._path))
         return self.info
 
     def update(self, **change: Unpack[wire.Change]) -> None:
@@ -49,14 +49,21 @@ class Sandbox:
         it: wire.ExecResult = self._transport.call("POST", f"{self._path}/exec", wish(command, options))
         return conclude(it["exit"], it["stdout"], it["stderr"], it["truncated"], check)
 
-    def stream(self, command: Command, *, check: bool = True, **options: Unpack[Options]) -> Generator[Chunk, None, None]:
+    def stream(
+        self, command: Command, *, check: bool = True, **options: Unpack[Options]
+    ) -> Generator[Chunk, None, None]:
         """Run a command and give its output as it comes. Closing the generator kills it."""
         events = self._transport.events("POST", f"{self._path}/exec/stream", None, wish(command, options))
         with contextlib.closing(events):
             conclude((yield from Progress().follow(events)), "", "", False, check)
 
     def spawn(
-        self, command: Command, *, interactive: bool = False, terminal: wire.Window | None = None, **options: Unpack[Options]
+        self,
+        command: Command,
+        *,
+        interactive: bool = False,
+        terminal: wire.Window | None = None,
+        **options: Unpack[Options],
     ) -> Process:
         """Start a command in the background. It can be written to if it is `interactive` or has a `terminal`."""
         whole = {**wish(command, options), "interactive": interactive, "terminal": terminal}
@@ -149,4 +156,6 @@ class Sandbox:
 
     def preview(self, port: int, *, seconds: int | None = None) -> wire.Preview:
         """Make a URL by which anyone who has it reaches a port."""
-        return cast(wire.Preview, self._transport.call("POST", f"{self._path}/previews", {"port": port, "seconds": seconds}))
+        return cast(
+            wire.Preview, self._transport.call("POST", f"{self._path}/previews", {"port": port, "seconds": seconds})
+        )

@@ -130,9 +130,13 @@ class Transport:
                 connection.close()
 
     @contextlib.contextmanager
-    def request(self, method: str, path: str, query: Query | None = None, body: Body | None = None) -> Iterator[http.client.HTTPResponse]:
+    def request(
+        self, method: str, path: str, query: Query | None = None, body: Body | None = None
+    ) -> Iterator[http.client.HTTPResponse]:
         """It tries again only a GET, or what the server has turned away for now."""
-        pairs = {key: str(it).lower() if isinstance(it, bool) else it for key, it in (query or {}).items() if it is not None}
+        pairs = {
+            key: str(it).lower() if isinstance(it, bool) else it for key, it in (query or {}).items() if it is not None
+        }
         target = f"{self.prefix}{path}?{urlencode(pairs)}" if pairs else self.prefix + path
         for pause in (*PAUSES, None) if body is None or isinstance(body, bytes) else (None,):
             has_begun = False
@@ -169,7 +173,9 @@ class Transport:
                 return items
             query["after"] = page["next"]
 
-    def events(self, method: str, path: str, query: Query | None = None, wish: object = None) -> Generator[tuple[str | None, Any], None, None]:
+    def events(
+        self, method: str, path: str, query: Query | None = None, wish: object = None
+    ) -> Generator[tuple[str | None, Any], None, None]:
         """Each server-sent event, with its id."""
         fields: dict[bytes, bytes] = {}
         with self.request(method, path, query, json.dumps(wish).encode() if wish else None) as response:

@@ -38,7 +38,10 @@ async def drive(client):
         assert await sh("sleep 1000", timeout_seconds=1000) == "killed at its timeout of 20 seconds"
 
     text = "a" + "é" * 9000
-    assert await call("write_file", sandbox=box, path="www/index.html", content=text) == "wrote 18001 bytes to /www/index.html"
+    assert (
+        await call("write_file", sandbox=box, path="www/index.html", content=text)
+        == "wrote 18001 bytes to /www/index.html"
+    )
     start, note = (await call("read_file", sandbox=box, path="/www/index.html")).split("\n")
     assert note == "[cut here; the rest is at offset 16383]"
     assert start + await call("read_file", sandbox=box, path="/www/index.html", offset=16383) == text
