@@ -84,7 +84,9 @@ pub fn upload(body: Body, most: ByteSize) -> Answer<impl Read + Send + 'static> 
 pub fn reader(
     chunks: impl Stream<Item = Answer<Bytes>> + Send + 'static,
 ) -> impl Read + Send + 'static {
-    SyncIoBridge::new(StreamReader::new(Box::pin(chunks.fuse().map(|it| it.map_err(io::Error::other)))))
+    SyncIoBridge::new(StreamReader::new(Box::pin(
+        chunks.fuse().map(|it| it.map_err(io::Error::other)),
+    )))
 }
 
 /// A request's body, which fails if it is too long or too slow.

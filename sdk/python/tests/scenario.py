@@ -46,7 +46,7 @@ def plain(value):
         return plain(loop.run_until_complete(value))
     if isinstance(value, list):
         return [plain(it) for it in value]
-    is_ours = isinstance(value, (firesteel.AsyncSandbox, firesteel.AsyncProcess))
+    is_ours = isinstance(value, (firesteel.AsyncClient, firesteel.AsyncSandbox, firesteel.AsyncProcess))
     return Waited(value) if is_ours or inspect.isasyncgen(value) else value
 
 

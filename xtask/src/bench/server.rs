@@ -267,19 +267,32 @@ fn beside_bare_http(lab: &Lab, subject: Subject, program: &str) -> Result<Vec<Fi
     let (mut server, cache) = (Server::start(lab, subject)?, firesteel_host::cache()?);
     server.call("PUT /v1/templates/t", json!({ "image": subject.image.name }))?;
     server.fill_pool()?;
-    let script = format!("cd {}/../sdk; PATH=$CACHE/node/bin:$PATH {program} \"$@\" 15 3 100000000", env!("CARGO_MANIFEST_DIR"));
-    let command = tool("bash").args(["-c", &script, "-"]).arg(lab.state(SIDE)?.join("socket")).arg(&server.token);
+    let script = format!(
+        "cd {}/../sdk; PATH=$CACHE/node/bin:$PATH {program} \"$@\" 15 3 100000000",
+        env!("CARGO_MANIFEST_DIR")
+    );
+    let command = tool("bash")
+        .args(["-c", &script, "-"])
+        .arg(lab.state(SIDE)?.join("socket"))
+        .arg(&server.token);
     let printed = command.env("CACHE", cache).timeout(LOAD_TIMEOUT).run().succeeds();
     let median = |name: String| {
         let seconds = printed.lines().filter_map(|line| line.strip_prefix(&name)?.parse().ok());
         percentile(&mut Vec::from_iter(seconds.map(Duration::from_secs_f64)), 50)
     };
-    let both = |call| ["sdk", "bare"].map(|side| figure(format!("{call}, {side}"), median(format!("{side} {call} ")), "ms"));
+    let both = |call| {
+        ["sdk", "bare"]
+            .map(|side| figure(format!("{call}, {side}"), median(format!("{side} {call} ")), "ms"))
+    };
     Ok(["lease", "exec", "delete", "upload", "download"].into_iter().flat_map(both).collect())
 }
 
 pub fn python_sdk(lab: &Lab, subject: Subject) -> Result<Vec<Figure>> {
-    beside_bare_http(lab, subject, "PYTHONPATH=python/src $CACHE/python/bin/python python/tests/bench.py")
+    beside_bare_http(
+        lab,
+        subject,
+        "PYTHONPATH=python/src $CACHE/python/bin/python python/tests/bench.py",
+    )
 }
 
 pub fn typescript_sdk(lab: &Lab, subject: Subject) -> Result<Vec<Figure>> {

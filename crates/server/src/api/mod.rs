@@ -70,6 +70,7 @@ fn complete(document: &mut Value) {
         json!({ "token": { "type": "http", "scheme": "bearer" } });
     document["security"] = json!([{ "token": [] }]);
     let error = json!({ "description": "An error", "content": { "application/json": { "schema": { "$ref": "#/components/schemas/Error" } } } });
+    let schemas = document["components"]["schemas"].clone();
     for (path, methods) in document["paths"].as_object_mut().into_iter().flatten() {
         for (method, operation) in methods.as_object_mut().into_iter().flatten() {
             let parameter = |name: &str, place: &str, about: &str| json!({ "name": name, "in": place, "required": place == "path", "description": about, "schema": { "type": "string", "minLength": 1, "maxLength": 255 } });
@@ -85,6 +86,14 @@ fn complete(document: &mut Value) {
                 parameter(idempotency::HEADER, "header", "Sent again, it gets the same answer")
             }));
             operation["parameters"] = parameters.into();
+            // An empty body is `{}`, or no bytes.
+            if let Some(body) = operation.get_mut("requestBody") {
+                let name = body["content"]["application/json"]["schema"]["$ref"]
+                    .as_str()
+                    .and_then(|it| it.rsplit('/').next());
+                body["required"] =
+                    name.is_some_and(|name| schemas[name].get("required").is_some()).into();
+            }
             (operation["responses"]["4XX"], operation["responses"]["5XX"]) =
                 (error.clone(), error.clone());
         }
