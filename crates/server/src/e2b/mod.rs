@@ -45,16 +45,22 @@ fn header<'a>(headers: &'a HeaderMap, name: &str) -> Option<&'a str> {
     headers.get(name)?.to_str().ok()
 }
 
-/// It opens one sandbox, for as long as the token with this key lasts.
-fn access_token(app: &App, key: &str, sandbox: &str) -> String {
-    format!("{key}.{}", app.platform.signer.vouch(&format!("{key} {sandbox}")))
+/// The header of a sandbox's access token.
+const ACCESS: &str = "x-access-token";
+/// That of its traffic token, which is all that the clients send for contexts. It opens nothing else.
+const TRAFFIC: &str = "e2b-traffic-access-token";
+
+/// It is good for one header and one sandbox, for as long as the token with this key lasts.
+fn sandbox_token(app: &App, kind: &str, key: &str, sandbox: &str) -> String {
+    format!("{key}.{}", app.platform.signer.vouch(&format!("{kind} {key} {sandbox}")))
 }
 
 /// That of the token behind a request.
 pub fn token_key(app: &App, route: &str, headers: &HeaderMap) -> Answer<String> {
     let vouched = || {
-        let (key, tag) = header(headers, "x-access-token")?.split_once('.')?;
-        let text = format!("{key} {}", header(headers, "e2b-sandbox-id")?);
+        let kind = if route.contains("/contexts") { TRAFFIC } else { ACCESS };
+        let (key, tag) = header(headers, kind)?.split_once('.')?;
+        let text = format!("{kind} {key} {}", header(headers, "e2b-sandbox-id")?);
         app.platform.signer.has_vouched(&text, tag).then(|| key.into())
     };
     match route.starts_with(API) {

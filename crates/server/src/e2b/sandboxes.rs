@@ -20,7 +20,7 @@ use percent_encoding::percent_decode_str;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use super::{Routes, access_token};
+use super::{ACCESS, Routes, TRAFFIC, sandbox_token};
 use crate::api::paging::{Page, Paging};
 use crate::api::{sandboxes, time};
 use crate::auth::Pass;
@@ -227,8 +227,10 @@ fn view(sandbox: &Sandbox) -> Value {
 
 pub fn with_access(app: &App, pass: &Pass, sandbox: &Sandbox) -> Value {
     let mut view = view(sandbox);
-    view["envdAccessToken"] =
-        access_token(app, pass.key.as_deref().unwrap_or_default(), &sandbox.id).into();
+    for (field, kind) in [("envdAccessToken", ACCESS), ("trafficAccessToken", TRAFFIC)] {
+        view[field] =
+            sandbox_token(app, kind, pass.key.as_deref().unwrap_or_default(), &sandbox.id).into();
+    }
     view
 }
 

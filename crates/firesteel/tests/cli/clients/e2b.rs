@@ -68,6 +68,7 @@ fn an_access_token_opens_one_sandbox_and_only_while_its_token_lasts() {
         [health(id, access), health(other, access), health(id, key.trim()), health(id, "")],
         [204, 401, 401, 401]
     );
+    assert_eq!(health(id, first["trafficAccessToken"].as_str().unwrap()), 401);
     let inspect = |headers: &[_]| call(&format!("GET api/sandboxes/{id}"), headers, Value::Null).0;
     assert_eq!(
         inspect(&[("E2b-Sandbox-Id", id), ("X-Access-Token", access), ("X-API-Key", access)]),
