@@ -19,7 +19,8 @@ run: setup-run build
 	scripts/hello $(BINARY)
 
 test: setup-test
-	$(XTASK) prepare
+	cargo build --locked --workspace --all-targets
+	"$$CARGO_TARGET_DIR/x86_64-unknown-linux-gnu/debug/xtask" prepare
 	cargo test --locked --workspace --no-fail-fast $(ARGS)
 
 lint: setup-lint

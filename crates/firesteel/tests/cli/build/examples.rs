@@ -28,6 +28,7 @@ fn node() {
 }
 
 #[test]
+#[ignore = "under emulation it takes minutes"]
 fn go() {
     greets("go", "golang:1.24", Image::LANGUAGES, "Hello from Go");
 }

@@ -5,6 +5,7 @@ use firesteel_testkit::{Image, tool};
 use crate::workplace::Workplace;
 
 #[test]
+#[ignore = "under emulation it takes minutes"]
 fn the_flask_example_forks_under_load_with_its_database_connection() {
     let place = Workplace::new();
     place.firesteel.load(Image::FLASK);

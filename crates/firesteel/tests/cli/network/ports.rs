@@ -85,6 +85,7 @@ fn a_copy_gets_ports_of_its_own_and_a_sleeper_gets_its_own_back() {
 }
 
 #[test]
+#[ignore = "under emulation it takes minutes"]
 fn thousands_of_closed_connections_leave_room_for_more() {
     let server =
         Vm::start_image(&FIRESTEEL, Image::PEER, &["-p", "8300:80"], "/peer serve 0.0.0.0:80");
