@@ -80,7 +80,10 @@ func main() {
 	sides := []func(bool){withSDK, without}
 	for turn := 0; turn < number(3); turn++ {
 		for _, side := range sides {
-			for *must(client.Pools(ctx))[0].Ready < 4 {
+			for tries := 0; *must(client.Pools(ctx))[0].Ready < 4; tries++ {
+				if tries == 300 {
+					panic("the pool does not fill: " + must(client.Pools(ctx))[0].Error)
+				}
 				time.Sleep(200 * time.Millisecond)
 			}
 			time.Sleep(200 * time.Millisecond)

@@ -64,8 +64,25 @@ pub fn time(time: SystemTime) -> String {
     humantime::format_rfc3339_millis(time).to_string()
 }
 
+/// utoipa calls a `u32` an `int32`, which has half of its range.
+fn widen_unsigned(schema: &mut Value) {
+    match schema {
+        Value::Object(fields)
+            if fields.get("format").is_some_and(|it| it == "int32")
+                && fields.contains_key("minimum") =>
+        {
+            fields["format"] = "int64".into();
+            fields.entry("maximum").or_insert(u32::MAX.into());
+        }
+        Value::Object(fields) => fields.values_mut().for_each(widen_unsigned),
+        Value::Array(items) => items.iter_mut().for_each(widen_unsigned),
+        _ => {}
+    }
+}
+
 /// Adds what is the same for every route.
 fn complete(document: &mut Value) {
+    widen_unsigned(document);
     document["components"]["securitySchemes"] =
         json!({ "token": { "type": "http", "scheme": "bearer" } });
     document["security"] = json!([{ "token": [] }]);

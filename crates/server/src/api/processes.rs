@@ -130,7 +130,7 @@ pub async fn feed(
     close: bool,
 ) -> Answer<()> {
     if !process.command.stdin {
-        return Err(Code::WrongState.saying("the process was not started with its stdin open"));
+        return Err(Code::WrongState.saying("the process was not started as interactive"));
     }
     let (turn, input) = (process.turn.clone().acquire_owned().await, input(process)?);
     blocking(move || {
