@@ -49,6 +49,7 @@ func post(route string, wish any) (answer map[string]any) {
 }
 
 func timed(name string, work func()) {
+	defer time.AfterFunc(time.Minute, func() { panic(name + " has hung") }).Stop()
 	start := time.Now()
 	work()
 	fmt.Println(name, time.Since(start).Seconds())
