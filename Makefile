@@ -21,7 +21,8 @@ run: setup-run build
 test: setup-test
 	cargo build --locked --workspace --all-targets
 	"$$CARGO_TARGET_DIR/x86_64-unknown-linux-gnu/debug/xtask" prepare
-	cargo test --locked --workspace --no-fail-fast $(ARGS)
+	cargo test --locked --workspace --no-fail-fast --lib --bins $(ARGS)
+	cargo test --locked --workspace --no-fail-fast --test '*' $(ARGS)
 
 lint: setup-lint
 	cargo fmt --all --check

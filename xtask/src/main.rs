@@ -49,6 +49,7 @@ fn main() -> Result<()> {
                 Image::LANGUAGES,
                 Image::FLASK,
                 Image::SANDBOX,
+                Image::OWN_GUEST,
             ] {
                 image.cached()?;
             }

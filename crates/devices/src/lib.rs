@@ -1,5 +1,6 @@
-//! Virtio devices and the serial port. Nothing here knows KVM, and nothing trusts the guest.
+//! Virtio devices, the serial port and the keyboard. Nothing here knows KVM, and nothing trusts the guest.
 
+pub mod keyboard;
 pub mod serial;
 pub mod state;
 pub mod virtio;

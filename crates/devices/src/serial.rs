@@ -1,16 +1,20 @@
-//! A 16550A serial port that keeps the end of what the guest has written.
+//! A 16550A serial port. It keeps the end of what the guest has written, and can pass all of it on.
 
 use std::collections::VecDeque;
 use std::convert::Infallible;
+use std::fs::File;
 use std::io::{self, Write};
 use std::sync::Arc;
+use std::time::Instant;
 
 use anyhow::{Result, anyhow};
+use firesteel_proto::vmm::{Bucket, Limit};
 use serde::{Deserialize, Serialize};
 use vm_superio::serial::{NoEvents, SerialState};
 
 use crate::Interrupt;
 use crate::state::{Saved, Section};
+use crate::virtio::throttle::Throttle;
 
 /// Enough for a kernel panic with its stack trace.
 const KEPT_BYTES: usize = 16 << 10;
@@ -30,10 +34,17 @@ impl vm_superio::Trigger for Line {
 }
 
 #[derive(Default)]
-struct Tail(VecDeque<u8>);
+struct Tail(VecDeque<u8>, Option<(File, Throttle)>);
 
 impl Write for Tail {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        if let Some((file, throttle)) = &mut self.1
+            && throttle.delay(Instant::now).is_none()
+        {
+            throttle.charge(bytes.len(), Instant::now);
+            // As on a wire, what nobody takes is lost.
+            let _ = file.write_all(bytes);
+        }
         self.0.extend(bytes);
         self.0.drain(..self.0.len().saturating_sub(KEPT_BYTES));
         Ok(bytes.len())
@@ -75,9 +86,26 @@ impl Serial {
     /// Raises an interrupt that was pending, so the interrupt controller must be restored first.
     pub fn restore(&mut self, saved: &Section) -> Result<()> {
         let (State(state), line) = (saved.read()?, self.0.interrupt_evt().clone());
-        self.0 = vm_superio::Serial::from_state(&state, line, NoEvents, Tail::default())
+        let tail = std::mem::take(self.0.writer_mut());
+        self.0 = vm_superio::Serial::from_state(&state, line, NoEvents, tail)
             .map_err(|error| anyhow!("the serial state is damaged: {error}"))?;
         Ok(())
+    }
+
+    /// Writes the guest's output to `file` too, but for what exceeds `limit`.
+    pub fn copy_to(&mut self, file: File, limit: Option<Bucket>) {
+        self.0.writer_mut().1 =
+            Some((file, Throttle::new(Limit { bytes: limit, requests: None }, Instant::now())));
+    }
+
+    /// Gives the guest input, and says how much of it there was room for.
+    pub fn give(&mut self, bytes: &[u8]) -> usize {
+        self.0.enqueue_raw_bytes(bytes).unwrap_or(0)
+    }
+
+    pub fn has_input(&mut self) -> bool {
+        const LINE_STATUS: u8 = 5;
+        self.0.read(LINE_STATUS) & 1 != 0
     }
 
     pub fn read(&mut self, register: u8) -> u8 {

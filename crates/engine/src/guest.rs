@@ -141,7 +141,7 @@ impl Guest {
             [firesteel_vmm::KERNEL_PARAMETERS, firesteel_host::kernel::BOOT_PARAMETERS];
         let origin = Origin::Boot {
             kernel: Handle::new(File::from(fs_err::File::open(&kernel.path)?)),
-            initramfs: Handle::new(initramfs),
+            initramfs: Some(Handle::new(initramfs)),
             command_line: format!("{} maxcpus={}", parameters.join(" "), shape.vcpus),
         };
         let (mut ready, far) = UnixStream::pair()?;
@@ -189,7 +189,8 @@ impl Guest {
         devices.extend(root.map(RootDevices::open).transpose()?.into_iter().flatten());
         let slots = devices.iter().map(|(slot, _)| *slot);
         let disks = slots.filter(|slot| *slot == DISK || DISK_SLOTS.contains(slot)).collect();
-        vmm.send(&Machine { kvm: Handle::new(File::from(kvm)), shape, origin, devices })?;
+        let kvm = Handle::new(File::from(kvm));
+        vmm.send(&Machine { kvm, shape, origin, devices, fittings: None })?;
         vmm.answer()?;
         Ok(Self {
             vmm,
@@ -265,7 +266,7 @@ impl Guest {
         let disks = self.disks.iter().map(|&slot| (slot, old.disk, rates.disk));
         for (slot, old, rate) in cards.chain(disks).chain([(RNG, old.rng, rates.rng)]) {
             if rate != old {
-                self.vmm.call(&Command::Throttle { slot, rate })?;
+                self.vmm.call(&Command::Throttle { slot, queue: None, limit: rate.into() })?;
             }
         }
         Ok(())

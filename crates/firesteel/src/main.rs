@@ -33,6 +33,9 @@ use firesteel_proto::agent::FailureKind;
 use crate::target::engine;
 
 fn main() -> ExitCode {
+    if let Some(code) = firesteel_firecracker::role(env::args_os()) {
+        return code;
+    }
     let first = env::args_os().nth(1).unwrap_or_default();
     let result = match firesteel_engine::role(&first) {
         Some(played) => played.map(|()| ExitCode::SUCCESS),

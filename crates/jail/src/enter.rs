@@ -16,7 +16,7 @@ use rustix::process::{self, Gid, Resource, Rlimit, Signal, Uid};
 use rustix::thread::{self, CapabilitySet, CapabilitySets, UnshareFlags};
 
 use crate::filter::{self, Filter};
-use crate::prisoner::{ANY_USER, UNJAILED};
+use crate::prisoner::{ANY_USER, TERMS, UNJAILED};
 
 const MOST_THREADS: u64 = 128;
 const MOST_DESCRIPTORS: u64 = 1 << 16;
@@ -29,7 +29,11 @@ static JAILED: AtomicBool = AtomicBool::new(false);
 /// Ties this process, which [`crate::Prisoner::spawn`] has started, to its parent's life, and jails
 /// it unless the parent said not to. Gives the names of the layers that are in force.
 pub fn enter(filter: Filter) -> Result<Vec<&'static str>> {
-    let terms = env::args().nth(2).context("only firesteel itself can start this process")?;
+    let terms = TERMS
+        .get()
+        .cloned()
+        .or_else(|| env::args().nth(2))
+        .context("only firesteel itself can start this process")?;
     if terms == UNJAILED {
         return Ok(die_with_parent().map(|()| Vec::new())?);
     }
@@ -110,8 +114,8 @@ pub fn unshare(namespace: UnshareFlags) -> bool {
 pub fn leave_the_filesystem() -> rustix::io::Result<()> {
     // First, or the steps below would show in the namespace that this one was copied from.
     mount_change("/", MountPropagationFlags::PRIVATE | MountPropagationFlags::REC)?;
-    mount("jail", "/proc", "tmpfs", MountFlags::RDONLY, None)?;
-    process::chdir("/proc")?;
+    mount("jail", "/dev", "tmpfs", MountFlags::RDONLY, None)?;
+    process::chdir("/dev")?;
     process::pivot_root(".", ".")?;
     unmount(".", UnmountFlags::DETACH)
 }

@@ -14,11 +14,11 @@ mod prisoner;
 mod trial;
 
 pub use cgroup::{Limits, sweep};
-pub use enter::{enter, narrow};
+pub use enter::{enter, narrow, unshare};
 pub use filter::Filter;
 pub use folders::enter_with;
 pub use lease::has_no_writer;
-pub use prisoner::Prisoner;
+pub use prisoner::{Prisoner, close_the_rest, open_pagemap};
 pub use trial::{TRIAL, play_trial, trial};
 
 /// The result of a call that reports failure as -1.

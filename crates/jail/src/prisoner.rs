@@ -6,11 +6,14 @@ use std::ffi::{CStr, CString};
 use std::fs::{self, File};
 use std::io::{self, ErrorKind, Read};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::os::unix::net::UnixStream;
 use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
+use std::sync::OnceLock;
 use std::{mem, ptr};
 
 use anyhow::{Context, Result};
+use rustix::fs::{CWD, Mode, OFlags, openat};
 use rustix::pipe::{PipeFlags, pipe_with};
 use rustix::process::{Pid, Signal, WaitOptions, geteuid, kill_process, waitpid};
 use rustix::thread::{self, CapabilitySet, CapabilitySets};
@@ -21,6 +24,9 @@ use crate::check;
 /// A prisoner's second argument is one of these, or the uid that it is to take.
 pub const UNJAILED: &str = "unjailed";
 pub const ANY_USER: &str = "jailed";
+
+/// In a prisoner that is a copy of its parent, what its second argument would have been.
+pub static TERMS: OnceLock<String> = OnceLock::new();
 
 /// Root's prisoners get this plus the id of the thread that started them. Ids from here on are
 /// above those that distributions give to users, containers and subordinate ranges.
@@ -43,15 +49,37 @@ impl Prisoner {
     /// Starts `firesteel ROLE`, which must call [`crate::enter`]. It gets no environment and no
     /// descriptor of ours but `stdin`. Without `limits`, it is not jailed.
     pub fn spawn(role: &str, stdin: OwnedFd, limits: Option<&Limits>) -> Result<Self> {
-        let (terms, namespaces) = match limits {
-            None => (UNJAILED.into(), 0),
-            Some(_) if geteuid().is_root() => {
-                ((FIRST_UID + thread::gettid().as_raw_pid() as u32).to_string(), libc::CLONE_NEWPID)
-            }
-            Some(_) if namespaces_are_restricted() => (ANY_USER.into(), 0),
-            Some(_) => (ANY_USER.into(), libc::CLONE_NEWUSER | libc::CLONE_NEWPID),
-        };
+        let (terms, namespaces) = terms(limits.is_some());
         Self::start(role, terms, namespaces, stdin, limits)
+    }
+
+    /// Like [`Self::spawn`], for a process with one thread and no secret but its environment. The prisoner
+    /// is a copy of it, in the same cgroup. That calls `prepare` while it still has our descriptors, and then `play`.
+    pub fn fork(
+        socket: UnixStream,
+        is_jailed: bool,
+        prepare: impl FnOnce(&UnixStream),
+        play: fn(&UnixStream) -> Result<()>,
+    ) -> Result<Self> {
+        let ((terms, namespaces), (output, far)) =
+            (terms(is_jailed), pipe_with(PipeFlags::CLOEXEC | PipeFlags::NONBLOCK)?);
+        let fork = |flags: libc::c_int| {
+            // SAFETY: with one thread, no lock is held in the child's copy of memory.
+            check(unsafe { libc::syscall(libc::SYS_clone, flags | libc::SIGCHLD, 0, 0, 0, 0) })
+        };
+        let pid = or_without(fork(namespaces), || fork(0)).context("cannot start a process")?;
+        if let Some(pid) = Pid::from_raw(pid as i32) {
+            return Ok(Self { pid, status: None, output: output.into(), cgroup: None });
+        }
+        TERMS.get_or_init(|| terms);
+        prepare(&socket);
+        forget_the_environment();
+        let played = keep_only(socket.as_fd(), far.as_fd())
+            .map_err(anyhow::Error::from)
+            .and_then(|()| play(&io::stdin().as_fd().try_clone_to_owned()?.into()));
+        played.as_ref().inspect_err(|error| eprint!("{error:#}")).ok();
+        // SAFETY: this may be called at any point. Nothing that owned a closed descriptor is dropped.
+        unsafe { libc::_exit(played.is_err().into()) }
     }
 
     /// Like [`Self::spawn`], for a role that calls [`crate::enter_with`].
@@ -88,14 +116,10 @@ impl Prisoner {
         self.cgroup.as_ref().map_or(Vec::new(), |cgroup| cgroup.set(limits))
     }
 
-    /// Its `/proc/PID/pagemap`. A file that root opened would show it physical addresses too.
+    /// Its `/proc/PID/pagemap`.
     pub fn pagemap(&self) -> Result<File> {
-        let (path, held) = (format!("/proc/{}/pagemap", self.pid), thread::capabilities(None)?);
-        let effective = held.effective - CapabilitySet::SYS_ADMIN;
-        thread::set_capabilities(None, CapabilitySets { effective, ..held })?;
-        let file = File::open(&path);
-        thread::set_capabilities(None, held)?;
-        file.with_context(|| format!("cannot open {path}"))
+        let path = format!("/proc/{}/pagemap", self.pid);
+        open_pagemap(CWD, &path).with_context(|| format!("cannot open {path}"))
     }
 
     /// Returns before it has ended.
@@ -126,6 +150,54 @@ impl Drop for Prisoner {
     fn drop(&mut self) {
         self.kill();
         let _ = self.wait();
+    }
+}
+
+/// The terms for [`crate::enter`], and the namespaces that the prisoner starts in.
+fn terms(is_jailed: bool) -> (String, libc::c_int) {
+    match is_jailed {
+        false => (UNJAILED.into(), 0),
+        _ if geteuid().is_root() => {
+            ((FIRST_UID + thread::gettid().as_raw_pid() as u32).to_string(), libc::CLONE_NEWPID)
+        }
+        _ if namespaces_are_restricted() => (ANY_USER.into(), 0),
+        _ => (ANY_USER.into(), libc::CLONE_NEWUSER | libc::CLONE_NEWPID),
+    }
+}
+
+/// Opens it as an ordinary user would. Root's would show physical addresses too.
+pub fn open_pagemap(folder: impl AsFd, path: &str) -> io::Result<File> {
+    let held = thread::capabilities(None)?;
+    let effective = held.effective - CapabilitySet::SYS_ADMIN;
+    thread::set_capabilities(None, CapabilitySets { effective, ..held })?;
+    let file = openat(folder, path, OFlags::CLOEXEC, Mode::empty());
+    thread::set_capabilities(None, held)?;
+    Ok(file?.into())
+}
+
+/// Makes these the standard streams, and closes all else.
+fn keep_only(stdin: BorrowedFd<'_>, output: BorrowedFd<'_>) -> io::Result<()> {
+    rustix::stdio::dup2_stdin(stdin)?;
+    rustix::stdio::dup2_stdout(output)?;
+    rustix::stdio::dup2_stderr(output)?;
+    close_the_rest()
+}
+
+/// Closes all but the standard streams. The process must have no use for any other descriptor that it has.
+pub fn close_the_rest() -> io::Result<()> {
+    // SAFETY: see above.
+    check(unsafe { libc::syscall(libc::SYS_close_range, 3, u32::MAX, 0) }).map(drop)
+}
+
+fn forget_the_environment() {
+    unsafe extern "C" {
+        static environ: *mut *mut libc::c_char;
+    }
+    // SAFETY: there is one thread. The list ends with a null pointer, and its strings are writable.
+    unsafe {
+        for variable in (0..).map(|index| *environ.add(index)).take_while(|it| !it.is_null()) {
+            variable.write_bytes(0, libc::strlen(variable));
+        }
     }
 }
 
@@ -181,9 +253,7 @@ impl Child<'_> {
     }
 
     fn execute(&self, in_user_namespace: bool) -> io::Result<std::convert::Infallible> {
-        rustix::stdio::dup2_stdin(&self.stdin)?;
-        rustix::stdio::dup2_stdout(&self.output)?;
-        rustix::stdio::dup2_stderr(&self.output)?;
+        keep_only(self.stdin.as_fd(), self.output.as_fd())?;
         if in_user_namespace {
             // No uid is mapped there, so `execve` would take away what it needs to raise its walls.
             let held = thread::capabilities(None)?;
@@ -193,10 +263,8 @@ impl Child<'_> {
         }
         let [role, terms] = self.arguments.map(CStr::as_ptr);
         let (argv, env) = ([c"firesteel".as_ptr(), role, terms, ptr::null()], [ptr::null()]);
-        // SAFETY: this process uses no descriptor from here on, zero is the empty set of signals,
-        // and both arrays of strings end with a null pointer.
+        // SAFETY: zero is the empty set of signals, and both arrays of strings end with a null pointer.
         unsafe {
-            check(libc::syscall(libc::SYS_close_range, 3, u32::MAX, 0))?;
             check(libc::sigprocmask(libc::SIG_SETMASK, &mem::zeroed(), ptr::null_mut()))?;
             libc::execve(c"/proc/self/exe".as_ptr(), argv.as_ptr(), env.as_ptr());
         }

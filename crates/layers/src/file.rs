@@ -2,6 +2,7 @@
 
 use std::fs::File;
 use std::io::{self, IoSlice, IoSliceMut};
+use std::ops::Range;
 
 use rustix::fs::{FallocateFlags, SeekFrom, fallocate, seek};
 use rustix::io::Errno;
@@ -44,4 +45,18 @@ pub fn next_data(file: &File, at: u64) -> io::Result<u64> {
         Err(Errno::NXIO) => Ok(u64::MAX),
         data => Ok(data? / crate::PAGE * crate::PAGE),
     }
+}
+
+/// The runs of pages before `end` that are not all hole.
+pub fn data_runs(file: &File, end: u64) -> io::Result<Vec<Range<u64>>> {
+    let (mut runs, mut at) = (Vec::new(), 0);
+    while let start = next_data(file, at)?
+        && start < end
+    {
+        at = seek(file, SeekFrom::Hole(start + crate::PAGE - 1))
+            .unwrap_or(end)
+            .next_multiple_of(crate::PAGE);
+        runs.push(start..at.min(end));
+    }
+    Ok(runs)
 }

@@ -64,6 +64,11 @@ impl Head {
         head
     }
 
+    /// From the Ethernet header on. What lies past the frame's end is zeros.
+    pub fn ethernet(&self) -> &[u8] {
+        &self.bytes[VIRTIO_HEADER..]
+    }
+
     pub fn packet(&self) -> Option<Packet> {
         let (link, ip) = self.bytes.split_at(LINK_HEADERS);
         let packet = match EtherType(u16::from_be_bytes(*link.last_chunk()?)) {

@@ -4,9 +4,11 @@
 //! it, applies the [`policy`], and hands it connected sockets. A [`switch`] joins the VMs of a private
 //! network, and [`tap`] is for those who have root.
 
+pub mod desk;
 mod frame;
 pub mod gateway;
 pub mod policy;
+pub mod porch;
 pub mod port;
 pub mod stack;
 pub mod switch;

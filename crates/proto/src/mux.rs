@@ -63,6 +63,8 @@ pub struct Mux {
     streams: BTreeMap<StreamId, Stream>,
     chunk: Vec<u8>,
     last_id: StreamId,
+    /// After so long a silence, it sends a frame that means nothing.
+    pub heartbeat: Option<Duration>,
 }
 
 struct Stream {
@@ -85,7 +87,7 @@ impl Mux {
         ioctl_fionbio(&wire, true)?;
         let (inbox, outbox, streams) = Default::default();
         let (chunk, last_id) = (vec![0; CHUNK], (side as StreamId) << 62);
-        Ok(Self { wire: wire.into(), inbox, outbox, streams, chunk, last_id })
+        Ok(Self { wire: wire.into(), inbox, outbox, streams, chunk, last_id, heartbeat: None })
     }
 
     /// Attaches `socket` under a new id, for the other side to be told.
@@ -152,8 +154,14 @@ impl Mux {
         let mut fds = vec![PollFd::new(&self.wire, wire)];
         fds.extend(others.iter().map(|fd| PollFd::new(fd, PollFlags::IN)));
         fds.extend(self.streams.values().map(|stream| stream.interest(wire_has_room)));
-        let limit = limit.and_then(|limit| limit.try_into().ok());
-        retry_on_intr(|| poll(&mut fds, limit.as_ref()))?;
+        let limit =
+            limit.into_iter().chain(self.heartbeat).min().and_then(|limit| limit.try_into().ok());
+        if retry_on_intr(|| poll(&mut fds, limit.as_ref()))? == 0
+            && self.heartbeat.is_some()
+            && self.outbox.backlog() == 0
+        {
+            self.outbox.push(&Frame::<()>::Stream(StreamId::MAX, Event::Taken(0)))?;
+        }
         let events: Vec<_> = fds.iter().map(PollFd::revents).collect();
         let (own, streams) = events.split_at(1 + others.len());
 

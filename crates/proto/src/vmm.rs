@@ -3,17 +3,24 @@
 //! The first message is a [`Machine`]; each later one is a [`Command`]. The VMM runs for as long as
 //! the socket stays open. Nothing that it reports is trusted.
 
+use std::net::Ipv4Addr;
 use std::ops::Range;
+use std::time::Duration;
 
 use ipnet::Ipv4Net;
 use serde::{Deserialize, Serialize};
 
 use crate::ByteSize;
 use crate::channel::Handle;
+use crate::net::Mac;
 
 pub const MAX_VCPUS: u8 = 32;
 /// How much memory a running machine can gain. Until it does, this costs only address space.
 pub const MOST_ADDED: ByteSize = ByteSize::gib(64);
+
+/// The reasons in a [`Report::Stopped`] for a guest that has chosen to stop.
+pub const POWERED_OFF: &str = "it powered off";
+pub const RESET: &str = "it reset itself";
 
 /// The most that a machine's saved state takes. Nearly all is for the names in shared folders.
 pub const LARGEST_STATE: ByteSize = ByteSize::mib(272);
@@ -61,7 +68,31 @@ pub struct Rate {
     pub requests: u64,
 }
 
-/// Answered with [`Report::Done`] once the machine runs.
+/// A token bucket. It gains `tokens` in each `period`, and holds those of `depth`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Bucket {
+    pub tokens: u64,
+    pub period: Duration,
+    pub depth: Duration,
+    /// These are spent first, and never come back.
+    pub bonus: u64,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Limit {
+    pub bytes: Option<Bucket>,
+    pub requests: Option<Bucket>,
+}
+
+impl From<Rate> for Limit {
+    fn from(rate: Rate) -> Self {
+        let (period, depth) = (Duration::from_secs(1), Duration::from_millis(100));
+        let bucket = |tokens| (tokens > 0).then_some(Bucket { tokens, period, depth, bonus: 0 });
+        Self { bytes: bucket(rate.bytes.0), requests: bucket(rate.requests) }
+    }
+}
+
+/// Answered with [`Report::Done`] once the machine is built. Unless it has fittings, it then runs.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Machine {
     pub kvm: Handle,
@@ -69,13 +100,32 @@ pub struct Machine {
     pub origin: Origin,
     /// Devices by slot. A restored machine needs all that it had, and may gain more.
     pub devices: Vec<(u8, Device)>,
+    pub fittings: Option<Fittings>,
+}
+
+/// For a guest with a kernel of its own and no agent. Its machine has a console and a keyboard, and
+/// lists only the slots that are filled.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Fittings {
+    pub console_input: Handle,
+    /// What does not fit into this, or into the limit, is dropped.
+    pub console_output: Handle,
+    pub console_limit: Option<Bucket>,
+    /// Whether each core has two of the vCPUs.
+    pub pairs_vcpus: bool,
+    /// Whether to ask for transparent huge pages.
+    pub huge_pages: bool,
+    /// How much memory it can gain.
+    pub room: ByteSize,
+    /// Whether the guest can cause a [`Report::Booted`].
+    pub boot_timer: bool,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Origin {
     Boot {
         kernel: Handle,
-        initramfs: Handle,
+        initramfs: Option<Handle>,
         command_line: String,
     },
     Restore {
@@ -86,6 +136,14 @@ pub enum Origin {
         /// That is late and costly, so it is for guests that are given no entropy another way.
         new_generation: bool,
     },
+    /// From a [`Dump`].
+    Load {
+        state: Handle,
+        /// Without it, the RAM is left empty, and is the subject of a [`Report::Mapped`].
+        memory: Option<Handle>,
+        /// How far the guest's clock goes forward.
+        skipped: Duration,
+    },
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -94,7 +152,27 @@ pub enum Device {
         /// A host port, and the socket that the guest's first connection to it is joined to.
         listener: Option<(u32, Handle)>,
     },
+    /// The same, for a guest that can call any port of the host. Each call is a [`Report::Call`].
+    OpenVsock {
+        guest_address: u32,
+    },
     Rng,
+    Balloon(BalloonTraits),
+    /// The device that adds memory, in blocks of this size.
+    Mem(ByteSize),
+    /// A network card that is plugged in for good.
+    Card {
+        tap: Handle,
+        mac: Option<Mac>,
+        mtu: Option<u16>,
+        /// What the guest sends to this address goes to the stack, with this socket to its gateway.
+        sideline: Option<(Ipv4Addr, Handle)>,
+    },
+    /// Memory that is a file of the user's.
+    PmemFile {
+        file: Handle,
+        writable: bool,
+    },
     /// A network card for [`Cable::Tap`]. Until it is plugged in, it drops what the guest sends.
     TapCard,
     /// The same for the other cables, with the user-mode stack behind it.
@@ -121,10 +199,52 @@ pub enum Device {
         writable: bool,
         /// Whether a restore goes on though the file has changed since the save.
         may_differ: bool,
+        traits: DiskTraits,
     },
     /// virtio-fs, over a socket to the file server.
     Shares(Handle),
 }
+
+/// What a disk tells the guest of itself.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct DiskTraits {
+    pub flushes: bool,
+    pub discards: bool,
+    pub block_size: Option<u32>,
+    /// As in the configuration space (virtio 1.2, 5.2.4).
+    pub topology: Option<[u8; 8]>,
+    pub serial: Option<String>,
+}
+
+impl Default for DiskTraits {
+    fn default() -> Self {
+        Self { flushes: true, discards: true, block_size: None, topology: None, serial: None }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct BalloonTraits {
+    pub statistics: bool,
+    pub reports_free_pages: bool,
+    /// Whether a guest that runs out of memory takes some back.
+    pub yields: bool,
+}
+
+impl Default for BalloonTraits {
+    fn default() -> Self {
+        Self { statistics: true, reports_free_pages: true, yields: false }
+    }
+}
+
+/// The two ports that name a vsock connection.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Ports {
+    pub host: u32,
+    pub guest: u32,
+}
+
+/// What a device has counted or been told, by name.
+pub type Figures = Vec<(String, u64)>;
 
 /// What a network card leads to. None of them blocks.
 #[derive(Debug, Serialize, Deserialize)]
@@ -184,10 +304,11 @@ pub enum Command {
     Shelve(u8, Option<Handle>),
     /// Offers the guest a new size. The answer does not wait for the guest to take it.
     Resize(Size),
-    /// Limits each queue of the device in a slot. A restored machine has no limits.
+    /// Limits one queue of the device in a slot, or each. A restored machine has no limits.
     Throttle {
         slot: u8,
-        rate: Rate,
+        queue: Option<u8>,
+        limit: Limit,
     },
     /// Asks for a [`Report::MemoryInUse`] when that comes true. It has no answer.
     WatchMemory,
@@ -195,6 +316,38 @@ pub enum Command {
     AddBalloon,
     /// Writes a [`GuestMemory`] frame to the socket when the guest has given one, and closes it.
     GuestMemory(Handle),
+    /// Has the balloon ask for the guest's statistics so often. It has no answer.
+    PollBalloon(Duration),
+    /// Follows a [`Report::Call`]. Without a socket, the call is refused. It has no answer.
+    Accept(Ports, Option<Handle>),
+    /// Gives the drive in a slot another file, and says whether that is writable.
+    SwapDrive(u8, Handle, bool),
+    /// Answered with [`Report::Figures`].
+    Figures(u8),
+    CtrlAltDel,
+    Dump(Dump),
+}
+
+/// Like [`Save`], for a paused machine whose RAM goes to one plain file, each byte at its own offset.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Dump {
+    pub pagemap: Handle,
+    pub state: Handle,
+    /// It has the size of the RAM and its room, and may hold anything.
+    pub memory: Handle,
+    pub pages: Pages,
+    /// Whether to remember the pages, for a later dump of [`Pages::Changed`].
+    pub remember: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Pages {
+    /// Zeros become holes.
+    All,
+    /// Those written since the machine started. The rest of the file stays as it is.
+    Written,
+    /// The same, less those that have not changed since the last dump.
+    Changed,
 }
 
 /// Saves the machine as of one instant. It then carries on as it was, paused or running.
@@ -248,6 +401,17 @@ pub enum Report {
     DiskError(String),
     /// The guest has taken enough memory for free page reporting to be worth its cost.
     MemoryInUse,
+    /// The RAM lies at these addresses of the VMM, which waits for a `()` before it touches any.
+    Mapped(Range<u64>),
+    /// The guest is calling a vsock port of the host.
+    Call(Ports),
+    /// The guest says that it has booted. It is sent once.
+    Booted,
+    Figures {
+        /// Whether the guest's driver has started the device.
+        is_live: bool,
+        figures: Figures,
+    },
     /// The guest has stopped for good. `console` is the end of its serial output.
     Stopped {
         reason: String,

@@ -13,22 +13,34 @@ use std::time::Instant;
 
 const BLOCK: usize = 128 << 10;
 
+const AF_VSOCK: u32 = 40;
+
 #[allow(unsafe_code, reason = "this program is built without libraries")]
+unsafe extern "C" {
+    safe fn socket(family: i32, kind: i32, protocol: i32) -> i32;
+    safe fn bind(socket: i32, address: &[u32; 4], length: u32) -> i32;
+    safe fn connect(socket: i32, address: &[u32; 4], length: u32) -> i32;
+    safe fn listen(socket: i32, backlog: i32) -> i32;
+    safe fn accept(socket: i32, address: Option<&mut u8>, length: Option<&mut u32>) -> i32;
+}
+
+#[allow(unsafe_code, reason = "this program is built without libraries")]
+fn owned(result: i32) -> io::Result<OwnedFd> {
+    // SAFETY: the descriptor is new.
+    (result >= 0)
+        .then(|| unsafe { OwnedFd::from_raw_fd(result) })
+        .ok_or_else(io::Error::last_os_error)
+}
+
+fn call_the_host(port: u32) -> io::Result<OwnedFd> {
+    let socket = socket(AF_VSOCK as i32, 1, 0);
+    owned(if connect(socket, &[AF_VSOCK, port, 2, 0], 16) == 0 { socket } else { -1 })
+}
+
 fn vsock(port: u32) -> impl Iterator<Item = io::Result<OwnedFd>> {
-    unsafe extern "C" {
-        safe fn socket(family: i32, kind: i32, protocol: i32) -> i32;
-        safe fn bind(socket: i32, address: &[u32; 4], length: u32) -> i32;
-        safe fn listen(socket: i32, backlog: i32) -> i32;
-        safe fn accept(socket: i32, address: Option<&mut u8>, length: Option<&mut u32>) -> i32;
-    }
-    const AF_VSOCK: u32 = 40;
     let listener = socket(AF_VSOCK as i32, 1, 0);
     assert_eq!((bind(listener, &[AF_VSOCK, port, u32::MAX, 0], 16), listen(listener, 16)), (0, 0));
-    std::iter::repeat_with(move || match accept(listener, None, None) {
-        // SAFETY: the descriptor is new.
-        caller @ 0.. => Ok(unsafe { OwnedFd::from_raw_fd(caller) }),
-        _ => Err(io::Error::last_os_error()),
-    })
+    std::iter::repeat_with(move || owned(accept(listener, None, None)))
 }
 
 fn send(mut stream: impl Write, mib: usize, block: &[u8]) -> io::Result<()> {
@@ -71,11 +83,16 @@ fn main() -> io::Result<()> {
         println!("ready");
         return serve(callers);
     }
-    let address = address.to_socket_addrs()?.min().ok_or(io::ErrorKind::NotFound)?;
+    let port = address.parse().ok();
+    let address =
+        port.map_or_else(|| address.to_socket_addrs().map(Iterator::min), |_| Ok(None))?;
     let amount: usize = words[2].parse().map_err(io::Error::other)?;
     let (mut block, start) = (vec![1; BLOCK], Instant::now());
     for _ in 0..if verb == "calls" { amount } else { 1 } {
-        let mut stream = TcpStream::connect(address)?;
+        let mut stream = File::from(match port {
+            Some(port) => call_the_host(port)?,
+            None => TcpStream::connect(address.ok_or(io::ErrorKind::NotFound)?)?.into(),
+        });
         stream.write_all(format!("{verb} {amount}\n").as_bytes())?;
         match verb {
             "up" => send(&stream, amount, &block)?,

@@ -117,6 +117,19 @@ impl Image {
         recipe: "debian_tar busybox-static,git,nodejs,python3 | tar_layer",
     };
 
+    /// For guests without an agent. Beside the layout are `root.ext4` and `initrd`, with busybox, /peer and
+    /// `images/console-init` as /init, and Debian's cloud kernel as `vmlinuz`, with the `modules` initrd that finds that root.
+    pub const OWN_GUEST: Self = Self {
+        name: "own-guest",
+        recipe: concat!(
+            program!("peer"),
+            "busybox_layer; cat >init <<'SOURCE'\n",
+            include_str!("../images/console-init"),
+            "SOURCE\n",
+            include_str!("../images/own-guest.sh")
+        ),
+    };
+
     /// The image's OCI layout, for any user to read. Its one manifest is tagged `latest`.
     pub fn layout(self) -> PathBuf {
         static COPYING: Mutex<()> = Mutex::new(());

@@ -1,6 +1,6 @@
 //! For tests that must see the keepers, the VMMs and the state folder themselves.
 
-use std::{any, env, process};
+use std::{env, process, thread};
 
 use firesteel_host::Host;
 use firesteel_host::emulated::{Once, SCRATCH, run_once, useful_cpus};
@@ -14,8 +14,8 @@ const INSIDE: &str = "FIRESTEEL_TEST_INSIDE";
 const PASSED: u8 = 42;
 
 /// Runs the body of a test on a machine with KVM: this one, or an emulated host of its own.
-/// It must be called straight from the test's function, and can load the busybox image.
-pub fn on_kvm_host<F: FnOnce()>(body: F) {
+/// It must be called on the test's own thread, and can load the busybox image.
+pub fn on_kvm_host(body: impl FnOnce()) {
     if env::var_os(INSIDE).is_some() {
         body();
         process::exit(PASSED.into());
@@ -24,8 +24,7 @@ pub fn on_kvm_host<F: FnOnce()>(body: F) {
         return body();
     }
     Image::BUSYBOX.cached().unwrap();
-    let path = any::type_name::<F>().trim_end_matches("::{{closure}}");
-    let (_, test) = path.split_once("::").unwrap();
+    let test = thread::current().name().unwrap().to_owned();
     let program = env::current_exe().unwrap().into_os_string().into_string().unwrap();
     let settings = [format!("{INSIDE}=1"), format!("TMPDIR={SCRATCH}")];
     let argv = [
@@ -36,7 +35,7 @@ pub fn on_kvm_host<F: FnOnce()>(body: F) {
         &settings[1],
         &program,
         "--exact",
-        test,
+        &test,
         "--nocapture",
         "--include-ignored",
     ];

@@ -25,6 +25,6 @@ pub use lane::PerLane;
 pub use registry::Registry;
 pub use runner::Firesteel;
 pub use rustix::process::Signal;
-pub use stage::kill_descendants;
+pub use stage::{binary, kill_descendants};
 pub use user::User;
 pub use world::World;

@@ -1,30 +1,43 @@
-//! What the guest reaches by leaving its memory: the serial port and the virtio slots.
+//! What the guest reaches by leaving its memory: the serial port, the keyboard and the virtio slots.
 
 use std::os::fd::{AsRawFd, BorrowedFd};
 use std::sync::{Arc, Mutex, OnceLock};
 
 use anyhow::{Result, anyhow};
 use firesteel_devices::Interrupt;
+use firesteel_devices::keyboard::Keyboard;
 use firesteel_devices::serial::Serial;
 use firesteel_devices::virtio::{NOTIFY_REGISTER, Slot, Wiring, Work, read_empty_slot};
 use firesteel_proto::lock;
-use firesteel_proto::vmm::SLOTS;
+use firesteel_proto::vmm::{Report, SLOTS};
 use kvm_bindings::kvm_ioeventfd;
 use kvm_ioctls::VmFd;
 
 use crate::arch::{self, ioctls};
+use crate::console::Console;
+use crate::keeper::Reporter;
 use crate::threads::DeviceThreads;
 
+const HAS_BOOTED: u8 = 123;
+
 pub struct Bus {
-    pub serial: Mutex<Serial>,
+    pub console: Console,
+    pub keyboard: Option<Mutex<Keyboard>>,
+    /// It is told when the guest says that it has booted.
+    pub boot_timer: Mutex<Option<Reporter>>,
     slots: [OnceLock<Arc<Slot>>; SLOTS as usize],
 }
 
 impl Bus {
-    pub fn new(vm: &Arc<VmFd>) -> Self {
-        let line = Arc::new(Line { vm: vm.clone(), number: arch::SERIAL_LINE });
-        let slots = std::array::from_fn(|_| OnceLock::new());
-        Self { serial: Mutex::new(Serial::new(line)), slots }
+    pub fn new(vm: &Arc<VmFd>, has_keyboard: bool) -> Self {
+        let line = |number| Line { vm: vm.clone(), number };
+        Self {
+            console: Console::new(Serial::new(Arc::new(line(arch::SERIAL_LINE)))),
+            keyboard: has_keyboard
+                .then(|| Keyboard::new(Box::new(line(arch::KEYBOARD_LINE))).into()),
+            boot_timer: Mutex::default(),
+            slots: std::array::from_fn(|_| OnceLock::new()),
+        }
     }
 
     pub fn fill(&self, number: u8, slot: Arc<Slot>) -> Result<()> {
@@ -59,6 +72,8 @@ impl Bus {
     pub fn write(&self, address: u64, data: &[u8]) {
         if let Some((Some(slot), offset)) = self.find(address) {
             slot.write(offset, data);
+        } else if (address, data) == (arch::BOOT_TIMER, &[HAS_BOOTED]) {
+            lock(&self.boot_timer).take().inspect(|reporter| reporter.send(&Report::Booted));
         }
     }
 }

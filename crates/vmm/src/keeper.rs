@@ -6,9 +6,11 @@ use std::os::unix::net::UnixStream;
 use std::sync::{Arc, Mutex};
 
 use anyhow::{Context, Result};
+use firesteel_devices::virtio::balloon::Balloon;
+use firesteel_devices::virtio::vsock::Vsock;
 use firesteel_proto::channel;
 use firesteel_proto::lock;
-use firesteel_proto::vmm::{Command, Report};
+use firesteel_proto::vmm::{self as wire, Command, Report};
 use rustix::event::{PollFd, PollFlags, poll};
 
 use crate::appetite::Appetite;
@@ -28,6 +30,12 @@ impl Reporter {
         let _ = channel::send(&lock(&self.0), report);
     }
 
+    /// For while the machine is being built, when no other thread reads.
+    pub fn send_and_wait(&self, report: &Report) -> Result<()> {
+        self.send(report);
+        Ok(channel::receive(&lock(&self.0))?)
+    }
+
     fn answer(&self, result: Result<Report>) {
         self.send(&result.unwrap_or_else(|error| Report::Refused(format!("{error:#}"))));
     }
@@ -39,7 +47,12 @@ pub fn serve(socket: &UnixStream) -> Result<()> {
     drop(rustix::io::fcntl_dupfd_cloexec(socket, DESCRIPTOR_ROOM));
     let reporter = Reporter(Arc::new(Mutex::new(socket.try_clone()?)));
     let jailed = firesteel_jail::enter(policy::main_thread()).context("cannot jail the VMM");
-    let started = jailed.and_then(|_| Machine::start(channel::receive(socket)?, &reporter));
+    let mut runs_at_once = false;
+    let started = jailed.and_then(|_| {
+        let wanted: wire::Machine = channel::receive(socket)?;
+        runs_at_once = wanted.fittings.is_none();
+        Machine::start(wanted, &reporter)
+    });
     let mut machine = match started {
         Ok(machine) => machine,
         Err(error) => {
@@ -48,7 +61,9 @@ pub fn serve(socket: &UnixStream) -> Result<()> {
         }
     };
     reporter.send(&Report::Done);
-    machine.resume();
+    if runs_at_once {
+        machine.resume();
+    }
     let mut appetite: Option<Appetite> = None;
     loop {
         let always = [socket.as_fd(), machine.device_threads().as_fd()];
@@ -87,7 +102,21 @@ pub fn serve(socket: &UnixStream) -> Result<()> {
             Ok(Command::Restack(slot, below)) => reporter.answer(machine.restack(slot, below)),
             Ok(Command::Shelve(bay, disk)) => reporter.answer(machine.shelve(bay, disk)),
             Ok(Command::Resize(size)) => reporter.answer(machine.resize(size)),
-            Ok(Command::Throttle { slot, rate }) => reporter.answer(machine.throttle(slot, rate)),
+            Ok(Command::Throttle { slot, queue, limit }) => {
+                reporter.answer(machine.throttle(slot, queue, limit))
+            }
+            Ok(Command::Figures(slot)) => reporter.answer(machine.figures(slot)),
+            Ok(Command::SwapDrive(slot, file, writable)) => {
+                reporter.answer(machine.swap_drive(slot, file, writable))
+            }
+            Ok(Command::CtrlAltDel) => reporter.answer(machine.press_ctrl_alt_del()),
+            Ok(Command::Dump(dump)) => reporter.answer(machine.dump(dump)),
+            Ok(Command::Accept(ports, socket)) => machine.with(|vsock: &mut Vsock| {
+                vsock.accept(ports, socket.map(|it| it.into_fd().into()))
+            }),
+            Ok(Command::PollBalloon(interval)) => {
+                machine.with(|balloon: &mut Balloon| balloon.poll(interval))
+            }
             Ok(Command::WatchMemory) => match Appetite::watch() {
                 Ok(watched) => appetite = Some(watched),
                 // The user may have run out of timers. Reporting at once only costs a little.

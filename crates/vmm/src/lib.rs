@@ -3,6 +3,7 @@
 mod appetite;
 mod arch;
 mod bus;
+mod console;
 mod keeper;
 mod machine;
 mod mapping;

@@ -15,7 +15,7 @@ use vm_memory::{GuestAddress, GuestRegionMmap, MmapRegion};
 pub const HUGE_PAGE: u64 = 2 << 20;
 
 /// Zeros, with files laid over parts. It is never unmapped, since KVM and the devices' threads use
-/// it until the process ends. All of it is private: nothing written here reaches a file.
+/// it until the process ends. Nothing written here reaches a file, unless that is shared.
 #[derive(Clone, Copy)]
 pub struct Mapping {
     start: usize,
@@ -40,12 +40,14 @@ impl Mapping {
         let base =
             unsafe { mm::mmap_anonymous(ptr::null_mut(), length, ProtFlags::empty(), flags) }
                 .context("cannot reserve the guest's memory")?;
-        if writable {
-            // SAFETY: this advice changes no content. Kernels without huge pages refuse it.
-            let _ = unsafe { mm::madvise(base, length, Advice::LinuxHugepage) };
-        }
         // KVM uses a huge page only where the guest's and the host's addresses are aligned alike.
         Ok(Self { start: (base as usize).next_multiple_of(HUGE_PAGE as usize), size, protection })
+    }
+
+    pub fn prefer_huge_pages(&self) {
+        let (address, length) = self.span(&(0..self.size));
+        // SAFETY: this advice changes no content. Kernels without huge pages refuse it.
+        let _ = unsafe { mm::madvise(address.cast(), length, Advice::LinuxHugepage) };
     }
 
     pub fn open(&self, part: &Range<u64>) -> io::Result<()> {
@@ -78,8 +80,17 @@ impl Mapping {
 
     /// Replaces `part` with the bytes of `file` from `position` on.
     pub fn overlay(&self, part: &Range<u64>, file: &File, position: u64) -> Result<()> {
+        self.map(part, file, position, MapFlags::PRIVATE)
+    }
+
+    /// Replaces the first `length` bytes with `file` itself.
+    pub fn share(&self, length: u64, file: &File) -> Result<()> {
+        self.map(&(0..length), file, 0, MapFlags::SHARED)
+    }
+
+    fn map(&self, part: &Range<u64>, file: &File, position: u64, kind: MapFlags) -> Result<()> {
         let (address, length) = self.span(part);
-        let flags = MapFlags::PRIVATE | MapFlags::FIXED | MapFlags::NORESERVE;
+        let flags = kind | MapFlags::FIXED | MapFlags::NORESERVE;
         // SAFETY: the span lies in this mapping, whose content is only ever the guest's data.
         unsafe { mm::mmap(address.cast(), length, self.protection, flags, file, position) }
             .context("cannot map a file into the guest's memory")?;

@@ -24,7 +24,7 @@ pub fn device_thread() -> Filter {
 pub fn main_thread() -> Filter {
     and_devices(and_vcpus(Filter::base()))
         .and_threads()
-        .allow(&[SYS_ppoll, SYS_clock_nanosleep, SYS_eventfd2, SYS_epoll_create1])
+        .allow(&[SYS_clock_nanosleep, SYS_eventfd2, SYS_epoll_create1])
         .allow(&[SYS_fstat, SYS_lseek, SYS_pread64, SYS_ftruncate, SYS_getrusage])
         .allow(&[SYS_signalfd4, SYS_timer_create, SYS_timer_settime, SYS_timer_delete])
         .allow_if(SYS_fcntl, 1, [F_DUPFD_CLOEXEC as u32])
@@ -40,7 +40,7 @@ fn and_vcpus(filter: Filter) -> Filter {
 
 fn and_devices(filter: Filter) -> Filter {
     filter
-        .allow(&[SYS_epoll_pwait, SYS_epoll_ctl, SYS_getrandom, SYS_shutdown])
+        .allow(&[SYS_ppoll, SYS_epoll_pwait, SYS_epoll_ctl, SYS_getrandom, SYS_shutdown])
         .allow(&[SYS_read, SYS_readv, SYS_recvfrom, SYS_recvmsg, SYS_writev])
         .allow(&[SYS_preadv, SYS_pwritev, SYS_pwrite64, SYS_fdatasync])
         .allow_if(SYS_fallocate, 1, [PUNCH as u32])

@@ -1,5 +1,8 @@
 //! Guest RAM: layers mapped privately over zeros, and saving the pages written since.
 
+mod dump;
+
+use std::collections::HashMap;
 use std::fs::File;
 use std::io;
 use std::ops::Range;
@@ -7,7 +10,6 @@ use std::ops::Range;
 use anyhow::{Context, Result};
 use firesteel_devices::virtio::mem::{Backing, Mem};
 use firesteel_layers::{Layer, PAGE, RangeSet, Stack, bridge_gaps, join};
-use firesteel_proto::vmm::MOST_ADDED;
 use kvm_ioctls::VmFd;
 use vm_memory::{GuestMemoryMmap, GuestRegionMmap};
 
@@ -26,6 +28,17 @@ pub struct Ram {
     booted: u64,
     /// The pages that each layer owns, lowest layer first.
     layers: Vec<RangeSet<u64>>,
+    base: Base,
+    /// A hash of each written page as of the last dump, by offset.
+    dumped: HashMap<u64, u128>,
+}
+
+/// What a page holds if it is in no layer and has not been written.
+enum Base {
+    Zeros,
+    File(File),
+    /// Whatever the handler of its faults puts there.
+    Unknown,
 }
 
 /// The room for added memory, of which only the plugged blocks are open.
@@ -45,11 +58,20 @@ impl Backing for Growth {
 }
 
 impl Ram {
-    pub fn new(booted: u64, layers: Vec<File>) -> Result<Self> {
-        let size = booted + MOST_ADDED.0;
+    pub fn new(booted: u64, room: u64, huge_pages: bool, layers: Vec<File>) -> Result<Self> {
+        let size = booted + room;
         let stack = Stack::open(layers, size).context("cannot read the saved memory")?;
         let layers = stack.layers().iter().map(|layer| layer.owned().clone()).collect();
-        let ram = Self { mapping: Mapping::closed(size, true)?, booted, layers };
+        let ram = Self {
+            mapping: Mapping::closed(size, true)?,
+            booted,
+            layers,
+            base: Base::Zeros,
+            dumped: HashMap::new(),
+        };
+        if huge_pages {
+            ram.mapping.prefer_huge_pages();
+        }
         ram.mapping.open(&(0..booted)).context("cannot reserve the guest's memory")?;
         stack.coats().try_for_each(|(run, layer)| ram.map(run, layer))?;
         // Layers hold blocks that have been unplugged since. The device opens those that have not.
@@ -57,6 +79,23 @@ impl Ram {
             ram.mapping.close(&ram.growth())?;
         }
         Ok(ram)
+    }
+
+    /// Lays a dump under all of the RAM. Without one, gives the addresses whose faults are to be handled.
+    pub fn load(&mut self, dump: Option<File>) -> Result<Option<Range<u64>>> {
+        let (all, start) = (0..self.mapping.size(), self.mapping.span(&(0..0)).0 as u64);
+        let Some(file) = dump else {
+            self.base = Base::Unknown;
+            return Ok(Some(start..start + all.end));
+        };
+        self.mapping.overlay(&all, &file, 0)?;
+        self.mapping.close(&self.growth())?;
+        self.base = Base::File(file);
+        Ok(None)
+    }
+
+    pub fn has_room(&self) -> bool {
+        !self.growth().is_empty()
     }
 
     fn growth(&self) -> Range<u64> {
@@ -75,7 +114,7 @@ impl Ram {
         let address = arch::growth_start(self.booted);
         self.mapping.plug(vm, GROWTH_SLOT, &self.growth(), address)?;
         let growth = Growth { mapping: self.mapping, start: self.booted };
-        Ok(Mem::new(address..address + MOST_ADDED.0, growth))
+        Ok(Mem::new(address..address + self.mapping.size() - self.booted, growth))
     }
 
     /// The parts that can hold anything, given the blocks that the memory device has plugged.
@@ -107,12 +146,9 @@ impl Ram {
         keep: usize,
         most_runs: usize,
     ) -> Result<Layer> {
-        let written = usable.iter().map(|part| self.private_runs(pagemap, part.clone()));
-        let written = written
-            .collect::<io::Result<Vec<_>>>()
-            .context("cannot tell which memory has changed")?;
+        let written = self.written(pagemap, usable)?;
         let merged = self.layers.iter().skip(keep).flat_map(|layer| layer.iter().cloned());
-        let changed = join(written.into_iter().flatten().chain(merged).collect(), CHEAP_GAP);
+        let changed = join(written.into_iter().chain(merged).collect(), CHEAP_GAP);
         let mut layer = Layer::create(file, usable.last().map_or(0, |part| part.end))?;
         for run in RangeSet::from_iter(bridge_gaps(&changed, most_runs)).intersection(usable) {
             layer.put(run.start, self.mapping.bytes(&run))?;
@@ -129,10 +165,14 @@ impl Ram {
         layer.owned().iter().try_for_each(|run| self.map(run, layer))
     }
 
-    /// The pages of `part` that have been written since they were mapped.
-    fn private_runs(&self, pagemap: &File, part: Range<u64>) -> io::Result<Vec<Range<u64>>> {
-        let base = self.mapping.span(&(0..0)).0 as u64;
-        let runs = pagemap::written(pagemap, base + part.start..base + part.end)?;
-        Ok(runs.into_iter().map(|run| run.start - base..run.end - base).collect())
+    /// The pages of `parts` that have been written since they were mapped, in order.
+    fn written(&self, pagemap: &File, parts: &RangeSet<u64>) -> Result<Vec<Range<u64>>> {
+        let (base, mut runs) = (self.mapping.span(&(0..0)).0 as u64, Vec::new());
+        for part in parts.iter() {
+            let found = pagemap::written(pagemap, base + part.start..base + part.end);
+            let found = found.context("cannot tell which memory has changed")?;
+            runs.extend(found.into_iter().map(|run| run.start - base..run.end - base));
+        }
+        Ok(runs)
     }
 }

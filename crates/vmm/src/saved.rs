@@ -1,6 +1,7 @@
 //! The file that holds a machine's state, apart from its RAM and disks.
 //!
 //! It is a magic string, a version, a CRC-32 of the rest, and then [`SavedMachine`] in postcard.
+//! The keyboard follows that, if the machine has one.
 
 use std::fs::File;
 use std::io::Write;
@@ -33,11 +34,16 @@ pub struct SavedMachine {
     pub vcpus: Vec<Section>,
     pub serial: Section,
     pub devices: Vec<(u8, SavedDevice)>,
+    #[serde(skip)]
+    pub keyboard: Option<Section>,
 }
 
 impl SavedMachine {
     pub fn write(&self, mut file: File) -> Result<()> {
-        let body = postcard::to_stdvec(self)?;
+        let body = self
+            .keyboard
+            .iter()
+            .try_fold(postcard::to_stdvec(self)?, |body, it| postcard::to_extend(it, body))?;
         let checksum = crc32fast::hash(&body).into();
         let header = Header { magic: MAGIC, version: VERSION.into(), checksum };
         Ok(file.write_all(&[header.as_bytes(), &body].concat())?)
@@ -57,6 +63,10 @@ impl SavedMachine {
             "the machine's state has format {version}; a newer firesteel made it"
         );
         ensure!(header.checksum == crc32fast::hash(body), "the machine's state is cut or damaged");
-        postcard::from_bytes(body).context("the machine's state is damaged")
+        let decode = |(machine, rest): (Self, &[u8])| {
+            let keyboard = (!rest.is_empty()).then(|| postcard::from_bytes(rest)).transpose()?;
+            Ok(Self { keyboard, ..machine })
+        };
+        postcard::take_from_bytes(body).and_then(decode).context("the machine's state is damaged")
     }
 }

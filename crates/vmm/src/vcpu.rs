@@ -71,7 +71,7 @@ impl Vcpus {
                     break reason;
                 }
             };
-            reporter.send(&Report::Stopped { reason, console: lock(&bus.serial).output() });
+            reporter.send(&Report::Stopped { reason, console: lock(&bus.console.serial).output() });
             loop {
                 thread::park();
             }

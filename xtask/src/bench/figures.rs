@@ -54,6 +54,7 @@ pub fn all() -> Vec<Study> {
         study("sdk-python", BUSYBOX, 4096, super::server::python_sdk as _),
         study("sdk-typescript", BUSYBOX, 4096, super::server::typescript_sdk as _),
         study("sdk-go", BUSYBOX, 4096, super::server::go_sdk as _),
+        study("drop-in-memory", BUSYBOX, 3072, super::drop_in::memory as _),
         study("pause", SCRIBBLER, 8192, pause as _),
     ]);
     all

@@ -3,6 +3,7 @@
 //! Its kernel mounts busybox from virtio-pmem and runs `echo` as init: no agent, overlay or jail.
 
 use std::path::Path;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use anyhow::Result;
@@ -21,6 +22,7 @@ pub fn install(binary: &Path, kernel: &Path, programs: &Path) -> Result<()> {
     let folder = programs.join(SIDE);
     fs::create_dir(&folder)?;
     fs::copy(binary, folder.join("firecracker"))?;
+    fs::os::unix::fs::symlink("firesteel", programs.join("bin/firecracker"))?;
     fs::copy(kernel, folder.join("vmlinux"))?;
 
     let root = TempDir::new()?;
@@ -47,7 +49,11 @@ pub fn boot(lab: &Lab, subject: Subject) -> Result<Duration> {
 }
 
 pub fn command(lab: &Lab) -> Result<Command> {
-    Ok(lab.command(SIDE, "firecracker/firecracker")?.args(["--level", "Error"]))
+    Ok(lab.command(SIDE, program(lab))?.args(["--level", "Error"]))
+}
+
+pub fn program(lab: &Lab) -> &'static str {
+    if lab.stands_in.load(Relaxed) { "bin/firecracker" } else { "firecracker/firecracker" }
 }
 
 /// Writes `machine.json`, with a device as large as the image. Nothing reads the rest of the image,

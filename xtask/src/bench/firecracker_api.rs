@@ -18,7 +18,7 @@ use super::living::HEAVY_JOB;
 use super::turns::{ANSWER, Lab, settle};
 
 pub struct Machine {
-    process: Running,
+    pub process: Running,
     console: ChildStdin,
     api: UnixStream,
 }
@@ -50,6 +50,10 @@ impl Machine {
             r#"init=/sh -- -c "echo up; while read -r line; do eval $line; done""#,
             cards,
         )?;
+        Self::boot_as_configured(lab)
+    }
+
+    pub fn boot_as_configured(lab: &Lab) -> Result<Self> {
         let mut machine = Self::spawn(lab, &["--config-file", "machine.json"])?;
         machine.process.wait_for("up\r\n");
         machine.answer("")?;
@@ -97,6 +101,10 @@ impl Machine {
     fn retire(lab: &Lab) -> Result<()> {
         Self::boot(lab)?.save()?;
         settle()?;
+        Self::free_the_sockets(lab)
+    }
+
+    pub fn free_the_sockets(lab: &Lab) -> Result<()> {
         ["api", "vsock"].iter().try_for_each(|name| {
             fs_err::remove_file(lab.state(SIDE)?.join(name)).map_err(anyhow::Error::from)
         })

@@ -2,6 +2,7 @@
 
 mod building;
 mod disks;
+mod drop_in;
 mod figures;
 mod firecracker;
 mod firecracker_api;
@@ -103,7 +104,8 @@ fn choose(args: &Args, clock: Clock) -> Result<(Vec<Row>, Vec<Study>)> {
         eprintln!("Leaving out Firecracker's rows: give its binary as FIRECRACKER=PATH");
         rows.retain(|row| row.rival != Rival::Firecracker);
     }
-    let is_tap = |row: &Row| row.measure.starts_with("tap-");
+    studies.retain(|study| args.firecracker.is_some() || !study.name().starts_with("drop-in"));
+    let is_tap = |row: &Row| row.measure.contains("tap-");
     if clock == Clock::Hardware && !rustix::process::geteuid().is_root() && rows.iter().any(is_tap)
     {
         eprintln!("Leaving out the TAP rows, which need root");

@@ -21,8 +21,8 @@ use super::rows::{Rival, Row, Turn};
 use super::turns::Lab;
 use super::{firecracker, firesteel};
 
-const UP: usize = 0;
-const DOWN: usize = 1;
+pub const UP: usize = 0;
+pub const DOWN: usize = 1;
 const CALLS: usize = 2;
 const MIB: u64 = 64;
 const JOBS: [(&str, u64); 3] = [("up", MIB), ("down", MIB), ("calls", 200)];
@@ -132,7 +132,7 @@ fn tap_with_nat<const JOB: usize>(lab: &Lab, subject: Subject) -> Result<Duratio
     })
 }
 
-fn their_tap<const JOB: usize>(lab: &Lab, _: Subject) -> Result<Duration> {
+pub fn their_tap<const JOB: usize>(lab: &Lab, _: Subject) -> Result<Duration> {
     apart(|| {
         ip(MAKE_TAP);
         let card = json!([{ "iface_id": "eth0", "host_dev_name": "tap" }]);
@@ -171,7 +171,7 @@ fn vsock<const JOB: usize>(lab: &Lab, subject: Subject) -> Result<Duration> {
     time_vsock(&lab.state(firesteel::SIDE)?.join("vsock"), JOB)
 }
 
-fn their_vsock<const JOB: usize>(lab: &Lab, _: Subject) -> Result<Duration> {
+pub fn their_vsock<const JOB: usize>(lab: &Lab, _: Subject) -> Result<Duration> {
     let mut machine = Machine::boot(lab)?;
     machine.start(&format!("/peer serve {VSOCK_PORT}"), "ready")?;
     time_vsock(&lab.state(firecracker::SIDE)?.join("vsock"), JOB)

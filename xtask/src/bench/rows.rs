@@ -112,6 +112,7 @@ pub fn all() -> Vec<Row> {
     rows.extend(super::building::rows());
     rows.extend(super::stacks::rows());
     rows.extend(super::server::rows());
+    rows.extend(super::drop_in::rows());
     rows.push(Row {
         measure: "load",
         subject: images::TOOLCHAIN,

@@ -16,9 +16,9 @@ use super::living::{Family, PARENT, Side, side};
 use super::rows::{Rival, Row, Turn};
 use super::turns::Lab;
 
-const WRITE: usize = 0;
-const READ: usize = 1;
-const SMALL: usize = 2;
+pub const WRITE: usize = 0;
+pub const READ: usize = 1;
+pub const SMALL: usize = 2;
 /// Each starts 512 MiB into the disk, where an empty volume has only unused space.
 const TRANSFERS: [&str; 3] = [
     "if=/dev/zero of=$D bs=1M seek=517 count=120 oflag=direct conv=fsync",
@@ -94,7 +94,7 @@ fn transfer<const DRIVE: bool, const JOB: usize>(lab: &Lab, subject: Subject) ->
     timed(|| ask(&format!("dd {}", TRANSFERS[JOB]), "done"))
 }
 
-fn their_transfer<const JOB: usize>(lab: &Lab, _: Subject) -> Result<Duration> {
+pub fn their_transfer<const JOB: usize>(lab: &Lab, _: Subject) -> Result<Duration> {
     let mut machine = Machine::boot(lab)?;
     let dd = |job: usize| format!("/dd {} 2>/dev/null", TRANSFERS[job].replace("$D", "/dev/vda"));
     if JOB != WRITE {

@@ -2,6 +2,7 @@
 
 use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
+use std::sync::atomic::AtomicBool;
 use std::time::{Duration, Instant};
 use std::{panic, thread};
 
@@ -29,6 +30,8 @@ pub struct Lab {
     archives: PathBuf,
     /// How long a VM may take to start or to answer.
     pub patience: Duration,
+    /// Whether firesteel plays Firecracker's part just now.
+    pub stands_in: AtomicBool,
 }
 
 impl Lab {
@@ -135,7 +138,7 @@ pub fn measure(plan: &Plan, under: &Path) -> Result<Results> {
     // Processes that detach themselves become our children, for `settle` to wait for.
     process::set_child_subreaper(Some(process::getpid()))?;
     let folder = TempDir::with_prefix_in("bench-", under)?;
-    let lab = Lab { folder, archives: plan.inputs.join("archives"), patience: plan.patience };
+    let lab = Lab { folder, archives: plan.inputs.join("archives"), patience: plan.patience, stands_in: false.into() };
     inputs::copy(&plan.inputs.join("programs"), &lab.programs());
 
     let mut rows = rows::all();

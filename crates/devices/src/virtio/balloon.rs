@@ -4,12 +4,13 @@
 //! zeros. The driver may expect no more, since `VIRTIO_BALLOON_F_PAGE_POISON` is not offered
 //! (5.5.6.7.2). A Linux that relies on the content of free pages then does not report them.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
+use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use firesteel_layers::{PAGE, RangeSet};
 use firesteel_proto::ByteSize;
-use firesteel_proto::vmm::GuestMemory;
+use firesteel_proto::vmm::{BalloonTraits, GuestMemory};
 use serde::{Deserialize, Serialize};
 use virtio_bindings::virtio_ids::VIRTIO_ID_BALLOON;
 use zerocopy::little_endian::{U16, U32, U64};
@@ -19,6 +20,7 @@ use super::{Buffers, Device, Misuse, Ready, Ring};
 use crate::state::{Saved, Section};
 
 const F_STATS_VQ: u64 = 1 << 1;
+const F_DEFLATE_ON_OOM: u64 = 1 << 2;
 const F_PAGE_REPORTING: u64 = 1 << 5;
 /// The offset of `actual` in the configuration space.
 const ACTUAL: u32 = 4;
@@ -27,11 +29,25 @@ const MOST_ENTRIES: usize = 4096;
 /// Of those who wait for a guest that does not answer, the oldest are dropped.
 const MOST_ASKERS: usize = 64;
 
-/// The tags of statistics (5.5.6.3).
-const FREE: u16 = 4;
-const TOTAL: u16 = 5;
-const AVAILABLE: u16 = 6;
-const CACHES: u16 = 7;
+/// Statistics, in the order of their tags (5.5.6.3, and Linux's `virtio_balloon.h`).
+const STATISTICS: [&str; 16] = [
+    "swap_in",
+    "swap_out",
+    "major_faults",
+    "minor_faults",
+    "free_memory",
+    "total_memory",
+    "available_memory",
+    "disk_caches",
+    "hugetlb_allocations",
+    "hugetlb_failures",
+    "oom_kill",
+    "alloc_stall",
+    "async_scan",
+    "direct_scan",
+    "async_reclaim",
+    "direct_reclaim",
+];
 
 #[derive(FromBytes, IntoBytes)]
 #[repr(C)]
@@ -55,12 +71,25 @@ impl Saved for Size {
 #[derive(Default)]
 pub struct Balloon {
     size: Size,
+    traits: BalloonTraits,
+    latest: BTreeMap<&'static str, u64>,
+    /// When to ask for statistics next, and how long after that again.
+    polls: Option<(Instant, Duration)>,
     askers: VecDeque<Box<dyn FnOnce(GuestMemory) + Send>>,
     /// Whether the driver has been given its buffer back to fill with fresh statistics.
     refreshing: bool,
 }
 
 impl Balloon {
+    pub fn new(traits: BalloonTraits) -> Self {
+        Self { traits, ..Self::default() }
+    }
+
+    /// Keeps the statistics among its figures this fresh. The device must then be woken.
+    pub fn poll(&mut self, interval: Duration) {
+        self.polls = Some((Instant::now(), interval));
+    }
+
     /// The driver must then be told that the configuration has changed.
     pub fn set_target(&mut self, size: ByteSize) {
         self.size.target = (size.0 / PAGE).try_into().unwrap_or(u32::MAX);
@@ -74,6 +103,10 @@ impl Balloon {
 
     /// The driver's one buffer stays in its ring between questions, so a save has nothing to hold.
     fn gather_statistics(&mut self, ring: &mut Ring<'_>) -> Result<(), Misuse> {
+        if let Some((due, interval)) = self.polls.filter(|(due, _)| *due <= Instant::now()) {
+            self.polls = Some((due.max(Instant::now()) + interval, interval));
+            self.ask(drop);
+        }
         while !self.askers.is_empty()
             && let Some(mut request) = ring.pop()?
         {
@@ -81,7 +114,14 @@ impl Balloon {
             if self.refreshing {
                 ring.complete(request, 0)?;
             } else {
-                let figures = read_statistics(&mut request.input);
+                let named = |it: Statistic| {
+                    Some((*STATISTICS.get(usize::from(it.tag.get()))?, it.value.get()))
+                };
+                self.latest = entries(&mut request.input).filter_map(named).collect();
+                let [total, free, available, caches] =
+                    ["total_memory", "free_memory", "available_memory", "disk_caches"]
+                        .map(|name| ByteSize(self.latest.get(name).copied().unwrap_or(0)));
+                let figures = GuestMemory { total, free, available, caches };
                 ring.put_back(request);
                 self.askers.drain(..).for_each(|answer| answer(figures));
             }
@@ -95,33 +135,29 @@ fn entries<T: FromBytes + IntoBytes>(input: &mut Buffers<'_>) -> impl Iterator<I
     (0..count).map_while(|_| input.take().ok())
 }
 
-fn read_statistics(input: &mut Buffers<'_>) -> GuestMemory {
-    let mut figures = GuestMemory::default();
-    for Statistic { tag, value } in entries(input) {
-        let figure = match tag.get() {
-            FREE => &mut figures.free,
-            TOTAL => &mut figures.total,
-            AVAILABLE => &mut figures.available,
-            CACHES => &mut figures.caches,
-            _ => continue,
-        };
-        *figure = ByteSize(value.get());
-    }
-    figures
-}
-
 impl Device for Balloon {
     fn id(&self) -> u32 {
         VIRTIO_ID_BALLOON
     }
 
     fn features(&self) -> u64 {
-        F_STATS_VQ | F_PAGE_REPORTING
+        let BalloonTraits { statistics, reports_free_pages, yields } = self.traits;
+        let offers = [
+            (statistics, F_STATS_VQ),
+            (reports_free_pages, F_PAGE_REPORTING),
+            (yields, F_DEFLATE_ON_OOM),
+        ];
+        offers.into_iter().filter_map(|(is_offered, bit)| is_offered.then_some(bit)).sum()
     }
 
     /// Linux numbers only the queues of the features that are offered, and reports 32 blocks at once.
     fn queue_sizes(&self) -> &'static [u16] {
-        &[8, 8, 8, 32]
+        match (self.traits.statistics, self.traits.reports_free_pages) {
+            (true, true) => &[8, 8, 8, 32],
+            (true, false) => &[8, 8, 8],
+            (false, true) => &[8, 8, 32],
+            (false, false) => &[8, 8],
+        }
     }
 
     fn config(&self) -> Vec<u8> {
@@ -135,7 +171,8 @@ impl Device for Balloon {
     }
 
     fn process(&mut self, rings: &mut [Ring<'_>], _: &[Ready]) -> Result<(), Misuse> {
-        let [inflate, deflate, statistics, reports] = rings else { return Err(Misuse) };
+        let [inflate, deflate, rest @ ..] = rings else { return Err(Misuse) };
+        let (statistics, reports) = rest.split_at_mut(self.traits.statistics.into());
         while let Some(mut request) = inflate.pop()? {
             let addresses = entries(&mut request.input).map(|n: U32| u64::from(n.get()) * PAGE);
             for run in RangeSet::from_iter(addresses.map(|address| address..address + PAGE)) {
@@ -147,11 +184,24 @@ impl Device for Balloon {
         while let Some(request) = deflate.pop()? {
             deflate.complete(request, 0)?;
         }
-        while let Some(mut request) = reports.pop()? {
+        while let [reports] = reports
+            && let Some(mut request) = reports.pop()?
+        {
             request.output.discard();
             reports.complete(request, 0)?;
         }
-        self.gather_statistics(statistics)
+        statistics.iter_mut().try_for_each(|ring| self.gather_statistics(ring))
+    }
+
+    fn next_turn(&self) -> Option<Duration> {
+        let (due, _) = self.polls.filter(|_| self.traits.statistics)?;
+        Some(due.saturating_duration_since(Instant::now()))
+    }
+
+    fn figures(&self) -> Vec<(&'static str, u64)> {
+        let sizes =
+            [("target_pages", self.size.target.into()), ("actual_pages", self.size.actual.into())];
+        sizes.into_iter().chain(self.latest.clone()).collect()
     }
 
     fn reset(&mut self) {

@@ -1,9 +1,11 @@
 //! The block device (virtio 1.2, section 5.2), over a layered disk or another medium.
 
+use std::collections::BTreeMap;
 use std::io::{self, ErrorKind, IoSlice, IoSliceMut};
 
 use anyhow::{Result, ensure};
 use firesteel_layers::{Disk, PAGE};
+use firesteel_proto::vmm::DiskTraits;
 use serde::{Deserialize, Serialize};
 use virtio_bindings::virtio_blk::*;
 use virtio_bindings::virtio_ids::VIRTIO_ID_BLOCK;
@@ -107,13 +109,20 @@ impl Medium for Layered {
 
 pub struct Block<M> {
     pub medium: M,
+    pub traits: DiskTraits,
+    counts: BTreeMap<&'static str, u64>,
     on_error: Box<dyn Fn(io::Error) + Send>,
 }
 
 impl<M: Medium> Block<M> {
     /// `on_error` gets the host's I/O errors.
     pub fn new(medium: M, on_error: impl Fn(io::Error) + Send + 'static) -> Self {
-        Self { medium, on_error: Box::new(on_error) }
+        Self {
+            medium,
+            traits: DiskTraits::default(),
+            counts: BTreeMap::new(),
+            on_error: Box::new(on_error),
+        }
     }
 
     /// Returns the request's status.
@@ -124,14 +133,27 @@ impl<M: Medium> Block<M> {
         input: &mut Buffers<'_>,
         output: &mut Buffers<'_>,
     ) -> Result<u32, Misuse> {
+        let counted: &[_] = match kind {
+            VIRTIO_BLK_T_IN => &[("read_count", 1), ("read_bytes", output.len())],
+            VIRTIO_BLK_T_OUT => &[("write_count", 1), ("write_bytes", input.len())],
+            VIRTIO_BLK_T_FLUSH => &[("flush_count", 1)],
+            _ => &[],
+        };
+        counted
+            .iter()
+            .for_each(|&(name, amount)| *self.counts.entry(name).or_default() += amount as u64);
         let medium = &mut self.medium;
         let result = match kind {
+            VIRTIO_BLK_T_GET_ID if let Some(serial) = &self.traits.serial => {
+                let padded = serial.bytes().chain(std::iter::repeat(0));
+                Ok(output.put(&Vec::from_iter(padded.take(VIRTIO_BLK_ID_BYTES as usize)))?)
+            }
             VIRTIO_BLK_T_IN => medium.read_at(&mut Vec::from_iter(output.targets()), offset),
             VIRTIO_BLK_T_FLUSH => medium.flush(),
             // Virtio 1.2, 5.2.6.2
             _ if !medium.is_writable() => return Ok(VIRTIO_BLK_S_IOERR),
             VIRTIO_BLK_T_OUT => medium.write_at(&mut Vec::from_iter(input.sources()), offset),
-            VIRTIO_BLK_T_DISCARD | VIRTIO_BLK_T_WRITE_ZEROES => {
+            VIRTIO_BLK_T_DISCARD | VIRTIO_BLK_T_WRITE_ZEROES if self.traits.discards => {
                 let Sectors { first, count, .. } = input.take()?;
                 medium.zero(first.get().saturating_mul(SECTOR), u64::from(count.get()) * SECTOR)
             }
@@ -196,9 +218,11 @@ impl<M: Medium> Device for Block<M> {
     fn features(&self) -> u64 {
         1 << VIRTIO_BLK_F_SEG_MAX
             | u64::from(!self.medium.is_writable()) << VIRTIO_BLK_F_RO
-            | 1 << VIRTIO_BLK_F_FLUSH
-            | 1 << VIRTIO_BLK_F_DISCARD
-            | 1 << VIRTIO_BLK_F_WRITE_ZEROES
+            | u64::from(self.traits.flushes) << VIRTIO_BLK_F_FLUSH
+            | u64::from(self.traits.discards) << VIRTIO_BLK_F_DISCARD
+            | u64::from(self.traits.discards) << VIRTIO_BLK_F_WRITE_ZEROES
+            | u64::from(self.traits.block_size.is_some()) << VIRTIO_BLK_F_BLK_SIZE
+            | u64::from(self.traits.topology.is_some()) << VIRTIO_BLK_F_TOPOLOGY
     }
 
     fn queue_sizes(&self) -> &'static [u16] {
@@ -206,7 +230,17 @@ impl<M: Medium> Device for Block<M> {
     }
 
     fn config(&self) -> Vec<u8> {
-        config(self.medium.size())
+        let mut config = config(self.medium.size());
+        // The topology follows the block size.
+        let sizes = &mut config[std::mem::offset_of!(virtio_blk_config, blk_size)..];
+        sizes[..4].copy_from_slice(&self.traits.block_size.unwrap_or(0).to_le_bytes());
+        sizes[4..12].copy_from_slice(&self.traits.topology.unwrap_or_default());
+        config
+    }
+
+    fn figures(&self) -> Vec<(&'static str, u64)> {
+        let names = ["read_count", "read_bytes", "write_count", "write_bytes", "flush_count"];
+        names.map(|name| (name, self.counts.get(name).copied().unwrap_or(0))).into()
     }
 
     fn process(&mut self, rings: &mut [Ring<'_>], _: &[Ready]) -> Result<(), Misuse> {

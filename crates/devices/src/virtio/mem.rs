@@ -67,6 +67,8 @@ impl Saved for State {
 pub struct Mem {
     /// In guest addresses.
     region: Range<u64>,
+    /// The size of a block.
+    pub block: u64,
     requested: u64,
     plugged: RangeSet<u64>,
     backing: Box<dyn Backing>,
@@ -74,13 +76,19 @@ pub struct Mem {
 
 impl Mem {
     pub fn new(region: Range<u64>, backing: impl Backing + 'static) -> Self {
-        Self { region, requested: 0, plugged: RangeSet::new(), backing: Box::new(backing) }
+        Self {
+            region,
+            block: BLOCK,
+            requested: 0,
+            plugged: RangeSet::new(),
+            backing: Box::new(backing),
+        }
     }
 
     /// The driver must then be told that the configuration has changed.
     pub fn request(&mut self, size: u64) -> Result<()> {
         ensure!(
-            size.is_multiple_of(BLOCK) && size <= self.size(),
+            size.is_multiple_of(self.block) && size <= self.size(),
             "{size} bytes cannot be plugged"
         );
         self.requested = size;
@@ -101,7 +109,9 @@ impl Mem {
     }
 
     fn holds(&self, part: &Range<u64>) -> bool {
-        !part.is_empty() && part.end <= self.size() && (part.start | part.end).is_multiple_of(BLOCK)
+        !part.is_empty()
+            && part.end <= self.size()
+            && (part.start | part.end).is_multiple_of(self.block)
     }
 
     fn state(&self, part: &Range<u64>) -> u16 {
@@ -117,7 +127,7 @@ impl Mem {
         if order.kind == UNPLUG_ALL {
             return [self.change(0..self.size(), false), 0];
         }
-        let length = u64::from(order.blocks.get()) * BLOCK;
+        let length = u64::from(order.blocks.get()) * self.block;
         let start = order.address.get().wrapping_sub(self.region.start);
         let part = start..start.wrapping_add(length);
         if !self.holds(&part) {
@@ -165,7 +175,7 @@ impl Device for Mem {
 
     fn config(&self) -> Vec<u8> {
         let (node, size, plugged) = (0, self.size(), self.plugged_size());
-        let fields = [BLOCK, node, self.region.start, size, size, plugged, self.requested];
+        let fields = [self.block, node, self.region.start, size, size, plugged, self.requested];
         fields.map(u64::to_le_bytes).concat()
     }
 
@@ -177,6 +187,10 @@ impl Device for Mem {
             rings[0].complete(request, size_of_val(&response))?;
         }
         Ok(())
+    }
+
+    fn figures(&self) -> Vec<(&'static str, u64)> {
+        vec![("plugged_bytes", self.plugged_size()), ("requested_bytes", self.requested)]
     }
 
     /// Blocks stay as they are (5.15.5.2).

@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use firesteel_proto::vmm::Rate;
+use firesteel_proto::vmm::Limit;
 use serde::{Deserialize, Serialize};
 use virtio_bindings::virtio_config::*;
 use virtio_bindings::virtio_mmio::*;
@@ -95,10 +95,19 @@ impl Transport {
         Self { device, registers: Registers::default(), queues, generation: 0 }
     }
 
-    pub fn throttle(&mut self, rate: Rate) {
-        for (_, throttle) in &mut self.queues {
-            *throttle = Throttle::new(rate, Instant::now());
+    pub fn throttle(&mut self, queue: Option<u8>, limit: Limit) {
+        for (number, (_, throttle)) in (0..).zip(&mut self.queues) {
+            if queue.is_none_or(|queue| queue == number) {
+                *throttle = Throttle::new(limit, Instant::now());
+            }
         }
+    }
+
+    /// Whether the driver has the device running.
+    pub fn is_live(&self) -> bool {
+        let live = VIRTIO_CONFIG_S_FEATURES_OK | VIRTIO_CONFIG_S_DRIVER_OK;
+        let stopped = VIRTIO_CONFIG_S_NEEDS_RESET | VIRTIO_CONFIG_S_FAILED;
+        self.registers.status & (live | stopped) == live
     }
 
     fn offered(&self) -> u64 {
@@ -179,9 +188,7 @@ impl Transport {
 
     /// Gives the device one turn, if its driver has it running. A `hurried` one waits for no throttle.
     pub fn process(&mut self, memory: &Memory, ready: &[Ready], hurried: bool) -> Turn {
-        let live = VIRTIO_CONFIG_S_FEATURES_OK | VIRTIO_CONFIG_S_DRIVER_OK;
-        let stopped = VIRTIO_CONFIG_S_NEEDS_RESET | VIRTIO_CONFIG_S_FAILED;
-        if self.registers.status & (live | stopped) != live {
+        if !self.is_live() {
             return Turn::default();
         }
         self.try_process(memory, ready, hurried).unwrap_or_else(|Misuse| {

@@ -21,7 +21,7 @@ pub mod shelf;
 mod slot;
 #[cfg(test)]
 mod tests;
-mod throttle;
+pub(crate) mod throttle;
 pub mod vsock;
 mod wakeups;
 
@@ -66,6 +66,11 @@ pub trait Device: Any + Send {
     /// How soon it needs another call of [`Self::process`], even if nothing happens.
     fn next_turn(&self) -> Option<Duration> {
         None
+    }
+
+    /// What it has counted or been told, by name.
+    fn figures(&self) -> Vec<(&'static str, u64)> {
+        Vec::new()
     }
 
     /// The driver has reset the device.

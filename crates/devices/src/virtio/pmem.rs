@@ -1,6 +1,8 @@
-//! The persistent memory device (virtio 1.2, section 5.19), for read-only memory.
+//! The persistent memory device (virtio 1.2, section 5.19).
 //!
 //! It only tells the guest where the memory is. The VMM maps it.
+
+use std::fs::File;
 
 use anyhow::{Result, ensure};
 use serde::{Deserialize, Serialize};
@@ -9,10 +11,13 @@ use virtio_bindings::virtio_ids::VIRTIO_ID_PMEM;
 use super::{Device, Misuse, Ready, Ring};
 use crate::state::{Saved, Section};
 
-#[derive(PartialEq, Serialize, Deserialize)]
+#[derive(Serialize, Deserialize)]
 pub struct Pmem {
     pub address: u64,
     pub size: u64,
+    /// What the memory is mapped from, if the guest can write it.
+    #[serde(skip)]
+    pub file: Option<File>,
 }
 
 impl Saved for Pmem {
@@ -38,11 +43,12 @@ impl Device for Pmem {
     }
 
     fn process(&mut self, rings: &mut [Ring<'_>], _: &[Ready]) -> Result<(), Misuse> {
-        // The only request is a flush, and read-only memory has nothing to write out.
+        // The only request is a flush.
         while let Some(mut request) = rings[0].pop()? {
-            let success = 0u32.to_le_bytes();
-            request.output.put(&success)?;
-            rings[0].complete(request, success.len())?;
+            let failed = self.file.as_ref().is_some_and(|file| file.sync_data().is_err());
+            let status = u32::from(failed).to_le_bytes();
+            request.output.put(&status)?;
+            rings[0].complete(request, status.len())?;
         }
         Ok(())
     }
@@ -54,8 +60,9 @@ impl Device for Pmem {
     }
 
     fn restore(&mut self, saved: &Section) -> Result<()> {
+        let Self { address, size, .. } = saved.read()?;
         ensure!(
-            saved.read::<Self>()? == *self,
+            (address, size) == (self.address, self.size),
             "the image is not the one that the guest had mounted"
         );
         Ok(())

@@ -71,7 +71,7 @@ pub fn card(wakeups: Arc<Wakeups>) -> Box<dyn Device> {
 }
 
 pub fn pmem(_: Arc<Wakeups>) -> Box<dyn Device> {
-    Box::new(super::pmem::Pmem { address: 4 << 30, size: 2 << 20 })
+    Box::new(super::pmem::Pmem { address: 4 << 30, size: 2 << 20, file: None })
 }
 
 pub fn rng(_: Arc<Wakeups>) -> Box<dyn Device> {
@@ -101,7 +101,7 @@ pub fn from_guest(ports: Ports, op: u16, flags: u32, data: &[u8]) -> Vec<u8> {
         len: (data.len() as u32).into(),
         flags: flags.into(),
         buf_alloc: 10.into(),
-        ..Header::to_guest(ports, op)
+        ..Header::to_guest(GUEST_CID, ports, op)
     };
     [header.as_bytes(), data].concat()
 }

@@ -11,7 +11,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use firesteel_proto::lock;
-use firesteel_proto::vmm::Rate;
+use firesteel_proto::vmm::{Limit, Report};
 use virtio_bindings::virtio_mmio::*;
 
 use super::mmio::Transport;
@@ -121,9 +121,9 @@ impl Slot {
         });
     }
 
-    /// Holds each of the device's queues to `rate`, and forgives any debt.
-    pub fn throttle(&self, rate: Rate) {
-        lock(&self.transport).throttle(rate);
+    /// Holds one of the device's queues to `limit`, or each, and forgives any debt.
+    pub fn throttle(&self, queue: Option<u8>, limit: Limit) {
+        lock(&self.transport).throttle(queue, limit);
         self.wakeups.kick();
     }
 
@@ -163,6 +163,12 @@ impl Frozen<'_> {
     pub fn announce_config(&mut self) {
         self.transport.generation = self.transport.generation.wrapping_add(1);
         self.interrupt(VIRTIO_MMIO_INT_CONFIG);
+    }
+
+    pub fn figures(&self) -> Report {
+        let figures = self.transport.device.figures().into_iter();
+        let figures = figures.map(|(name, value)| (name.into(), value)).collect();
+        Report::Figures { is_live: self.transport.is_live(), figures }
     }
 
     pub fn device<D: Device>(&mut self) -> Option<&mut D> {

@@ -110,7 +110,7 @@ fn a_throttled_request_waits_until_its_limit_is_lifted_or_the_device_is_saved() 
         driver.memory.ram.read_obj::<u16>(GuestAddress(areas(0)[2] + 2)).unwrap()
     };
     for (round, save) in [(1, false), (3, true)] {
-        driver.slot.throttle(Rate { bytes: ByteSize(1), requests: 0 });
+        driver.slot.throttle(None, Rate { bytes: ByteSize(1), requests: 0 }.into());
         // Both are there for the turn that completes the first, which runs up a debt of minutes.
         let slot = driver.slot.clone();
         let frozen = slot.freeze();
@@ -122,7 +122,7 @@ fn a_throttled_request_waits_until_its_limit_is_lifted_or_the_device_is_saved() 
         if save {
             drop(slot.freeze().save())
         } else {
-            slot.throttle(Rate::default())
+            slot.throttle(None, Rate::default().into())
         }
         assert_eq!(driver.completion(0).len(), 256);
     }
@@ -131,7 +131,7 @@ fn a_throttled_request_waits_until_its_limit_is_lifted_or_the_device_is_saved() 
 #[test]
 fn a_throttled_queue_carries_on_by_itself() {
     let mut driver = Driver::new(&rng);
-    driver.slot.throttle(Rate { bytes: ByteSize(0), requests: 20 });
+    driver.slot.throttle(None, Rate { bytes: ByteSize(0), requests: 20 }.into());
     (0..5).for_each(|_| driver.offer(0, &[], 8));
     driver.set(NOTIFY_REGISTER, 0);
     (0..5).for_each(|_| assert_eq!(driver.completion(0).len(), 8));

@@ -2,10 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use firesteel_proto::vmm::Rate;
-
-/// A bucket holds the tokens of this long.
-const BURST: Duration = Duration::from_millis(100);
+use firesteel_proto::vmm::{self as wire, Limit};
 
 /// A request is let through whenever no bucket is in debt, and is paid for afterwards. So one that
 /// is larger than a bucket still passes, and those after it wait.
@@ -16,32 +13,32 @@ pub struct Throttle {
 }
 
 struct Bucket {
-    per_second: u64,
+    size: wire::Bucket,
     /// When it will be full again.
     full_at: Instant,
 }
 
 impl Bucket {
-    fn new(per_second: u64, now: Instant) -> Option<Self> {
-        (per_second > 0).then_some(Self { per_second, full_at: now })
-    }
-
     fn take(&mut self, tokens: u64, now: Instant) {
-        let nanos = (u128::from(tokens) * 1_000_000_000).div_ceil(self.per_second.into());
+        let free = tokens.min(self.size.bonus);
+        self.size.bonus -= free;
+        let nanos = u128::from(tokens - free).saturating_mul(self.size.period.as_nanos());
+        let nanos = nanos.div_ceil(self.size.tokens.max(1).into());
         let cost = Duration::from_nanos(nanos.try_into().unwrap_or(u64::MAX));
-        self.full_at = self.full_at.max(now) + cost;
+        self.full_at = self.full_at.max(now).checked_add(cost).unwrap_or(self.full_at);
     }
 }
 
 impl Throttle {
-    pub fn new(rate: Rate, now: Instant) -> Self {
-        Self { bytes: Bucket::new(rate.bytes.0, now), requests: Bucket::new(rate.requests, now) }
+    pub fn new(limit: Limit, now: Instant) -> Self {
+        let bucket = |size| Bucket { size, full_at: now };
+        Self { bytes: limit.bytes.map(bucket), requests: limit.requests.map(bucket) }
     }
 
     /// How long the next request must wait, if at all. Without limits, the clock is not read.
     pub fn delay(&self, now: impl Fn() -> Instant) -> Option<Duration> {
-        let full_at = self.bytes.iter().chain(&self.requests).map(|bucket| bucket.full_at).max()?;
-        full_at.duration_since(now()).checked_sub(BURST).filter(|delay| !delay.is_zero())
+        let debt = |it: &Bucket| it.full_at.duration_since(now()).saturating_sub(it.size.depth);
+        self.bytes.iter().chain(&self.requests).map(debt).max().filter(|delay| !delay.is_zero())
     }
 
     /// Pays for one request.
@@ -55,10 +52,23 @@ impl Throttle {
 #[cfg(test)]
 mod tests {
     use firesteel_proto::ByteSize;
+    use firesteel_proto::vmm::Rate;
     use proptest::prelude::*;
     use proptest::test_runner::RngSeed;
 
     use super::*;
+
+    #[test]
+    fn a_bonus_is_spent_first_and_only_once() {
+        let (second, now) = (Duration::from_secs(1), Instant::now());
+        let bytes = Some(wire::Bucket { tokens: 100, period: second, depth: second, bonus: 500 });
+        let mut throttle = Throttle::new(Limit { bytes, requests: None }, now);
+        throttle.charge(600, || now);
+        assert_eq!(throttle.delay(|| now), None);
+        let later = now + 100 * second;
+        throttle.charge(600, || later);
+        assert_eq!(throttle.delay(|| later), Some(5 * second));
+    }
 
     proptest! {
         #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
@@ -70,13 +80,13 @@ mod tests {
             idle in 0..1000u64,
         ) {
             let made = Instant::now();
-            let mut throttle = Throttle::new(Rate { bytes: ByteSize(bytes), requests }, made);
+            let mut throttle = Throttle::new(Rate { bytes: ByteSize(bytes), requests }.into(), made);
             let start = made + Duration::from_secs(idle);
             let (mut now, mut owed) = (start, 0.0);
             for size in sizes {
                 now += throttle.delay(|| now).unwrap_or_default();
                 prop_assert_eq!(throttle.delay(|| now), None);
-                let due = (owed - BURST.as_secs_f64()).max(0.0);
+                let due = (owed - 0.1f64).max(0.0);
                 prop_assert!(((now - start).as_secs_f64() - due).abs() < 1e-5);
                 throttle.charge(size, || now);
                 owed += if bytes > 0 { size as f64 / bytes as f64 } else { 1.0 / requests as f64 };

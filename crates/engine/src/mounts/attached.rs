@@ -110,7 +110,12 @@ fn host_devices(place: &Place, mounts: &MountSpec) -> Result<Vec<(u8, Device)>> 
         let file = outside::open_drive(&place.outside, drive)?;
         devices.push((
             slot,
-            Device::Drive { file, writable: drive.writable, may_differ: drive.shared },
+            Device::Drive {
+                file,
+                writable: drive.writable,
+                may_differ: drive.shared,
+                traits: Default::default(),
+            },
         ));
     }
     if !mounts.shares.is_empty() {

@@ -128,6 +128,8 @@ enum Command {
     Pool(pool::Args),
     Mcp(mcp::Args),
     Tui(tui::Args),
+    Firecracker(firesteel_firecracker::Flags),
+    Jailer(firesteel_firecracker::jailer::Flags),
     Doctor(doctor::Args),
     Completions(completions::Args),
     #[command(name = firesteel_host::emulated::SUPERVISOR_ROLE, hide = true)]
@@ -154,6 +156,8 @@ impl Cli {
                 | Command::Login(_)
                 | Command::Logout(_)
                 | Command::Doctor(_)
+                | Command::Firecracker(_)
+                | Command::Jailer(_)
         ) {
             crate::target::require_here()?;
         }
@@ -209,6 +213,12 @@ impl Cli {
             Command::Rmi(args) => rmi::run(args),
             Command::Save(args) => save::run(args),
             Command::Tag(args) => tag::run(args),
+            Command::Firecracker(flags) => {
+                firesteel_firecracker::run(flags).map(|()| ExitCode::SUCCESS)
+            }
+            Command::Jailer(flags) => {
+                firesteel_firecracker::jailer::run(flags).map(|()| ExitCode::SUCCESS)
+            }
             Command::Doctor(args) => doctor::run(args),
             Command::Completions(args) => completions::run(args),
             Command::EmulatedHost(args) => emulated_host::run(args),

@@ -15,6 +15,7 @@ mod drives;
 mod emulated;
 mod exec;
 mod export;
+mod firecracker;
 mod forks;
 mod images;
 mod integrity;

@@ -29,6 +29,11 @@ const PATIENCE: Duration = Duration::from_secs(150);
 /// was patching. Linux patches itself as it runs, and then dies of a breakpoint that is not there.
 const SAFE_THREADS: (u32, u32) = (8, 1);
 
+/// QEMU 7.2 can miss an interrupt that another of its threads raises just as a guest of the machine exits
+/// (`do_vmexit` changes `interrupt_request` without a lock). If that was the timer's, time stands still in
+/// the machine until another one comes.
+const HEARTBEAT: Duration = Duration::from_secs(1);
+
 pub fn find_qemu() -> Result<PathBuf> {
     let search = env::var_os("PATH").unwrap_or_else(|| "/usr/local/bin:/usr/bin".into());
     let mut paths = env::split_paths(&search).map(|folder| folder.join(PROGRAM));
@@ -106,6 +111,7 @@ impl Machine<'_> {
         drop(command);
 
         let (qemu, mut mux) = (Qemu { child, log }, Mux::new(wire.into(), Side::Outer)?);
+        mux.heartbeat = (!self.counted).then_some(HEARTBEAT);
         let started = Instant::now();
         while mux.receive().map_err(|error| qemu.explain(error))? != Some(Report::Ready) {
             let left =

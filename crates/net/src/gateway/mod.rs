@@ -34,7 +34,7 @@ pub use self::dns::search_domains;
 use self::listeners::Listener;
 pub use self::orders::{News, Order, Report, Settings};
 use self::streams::Streams;
-use self::vsock::Porch;
+use self::vsock::Door;
 use self::warden::Warden;
 pub use self::warden::{Refusal, Resolved};
 use crate::switch::Directory;
@@ -115,7 +115,7 @@ struct Gateway {
     warden: Arc<Mutex<Warden>>,
     clerks: Arc<Clerks>,
     listeners: Vec<Listener>,
-    porch: Option<Porch>,
+    porch: Option<Door>,
     streams: Streams,
     datagrams: Datagrams,
 }
@@ -175,7 +175,7 @@ impl Gateway {
             stack.map(|socket| Peer::new(Duplex::new(socket.into_fd().into()), Source::Stack));
         Ok(Self {
             listeners: listeners::listen(&ports, &earlier, &events)?,
-            porch: vsock.map(|path| Porch::open(path, &events)).transpose()?,
+            porch: vsock.map(|path| Door::open(path, &events)).transpose()?,
             keeper: None,
             stack: stack.transpose()?,
             streams: Streams::new(most),
@@ -210,7 +210,7 @@ impl Gateway {
                     Source::Listener => self.hear_listener(number as usize),
                     Source::Stream => self.stream_changed(number, flags),
                     Source::Datagrams => self.hear_far_end(number),
-                    Source::Vsock => self.hear_porch(number),
+                    Source::Vsock => self.hear_porch(),
                 }
             }
         }

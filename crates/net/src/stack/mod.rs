@@ -5,6 +5,7 @@
 
 mod connections;
 mod link;
+mod sideline;
 mod tcp;
 #[cfg(test)]
 mod tests;
@@ -23,6 +24,7 @@ use serde::{Deserialize, Serialize};
 
 use self::connections::Connections;
 pub use self::link::Link;
+pub use self::sideline::Sideline;
 use crate::frame::{self, Head, Transport};
 use crate::wire::{Ask, Datagram, LAST_ID, MOST_BACKLOG, Tell};
 
@@ -260,7 +262,8 @@ impl Stack {
     }
 
     pub fn restore(&mut self, saved: Saved) {
-        (self.connections.last_port, self.awaits_cables) = (saved.last_port, true);
+        (self.connections.last_port, self.awaits_cables) =
+            (saved.last_port, self.outlets.gateway.is_none());
         let resets = saved.resets.into_iter().filter(|frame| frame::is_reset(frame));
         resets.for_each(|frame| self.outlets.force(frame));
     }

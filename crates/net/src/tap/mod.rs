@@ -35,8 +35,9 @@ pub struct Tap {
     pub firewall: Firewall,
 }
 
-/// Opens a device by `TUNSETIFF`, with the offloads that the card has.
-fn attach(name: &str, flags: libc::c_int) -> io::Result<OwnedFd> {
+/// Opens a device by `TUNSETIFF`, with the offloads that the card has. With `CAP_NET_ADMIN`, one that is
+/// missing is made.
+pub fn attach(name: &str, flags: libc::c_int) -> io::Result<OwnedFd> {
     let file = File::options()
         .read(true)
         .write(true)

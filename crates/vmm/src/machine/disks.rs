@@ -5,6 +5,7 @@ use std::io;
 use anyhow::{Context, Result};
 use firesteel_devices::virtio::Frozen;
 use firesteel_devices::virtio::block::{Block, Layered};
+use firesteel_devices::virtio::drive::Drive;
 use firesteel_devices::virtio::shelf::Shelf;
 use firesteel_layers::{Disk, Layer, Stack};
 use firesteel_proto::ByteSize;
@@ -12,8 +13,6 @@ use firesteel_proto::channel::Handle;
 use firesteel_proto::vmm::{Device, Report, SHELF_SLOT, Tops};
 
 use super::{Board, Machine, files};
-
-const EMPTY: &str = "the slot is empty";
 
 pub fn code_disk(layer: Handle) -> Result<Layer> {
     Layer::open(layer.into_file()).context("cannot read a code disk")
@@ -49,7 +48,7 @@ pub fn seal(
 
 impl Machine {
     fn freeze(&self, number: u8) -> Result<Frozen<'_>> {
-        Ok(self.board.bus.slot(number).context(EMPTY)?.freeze())
+        Ok(self.slot(number)?.freeze())
     }
 
     pub fn seal(&self, tops: Tops, size: ByteSize) -> Result<Report> {
@@ -69,9 +68,17 @@ impl Machine {
         Ok(Report::Done)
     }
 
+    pub fn swap_drive(&self, number: u8, file: Handle, writable: bool) -> Result<Report> {
+        let (mut slot, drive) =
+            (self.freeze(number)?, Drive::new(file.into_file(), writable, true)?);
+        slot.device::<Block<Drive>>().context("the slot holds no drive")?.medium = drive;
+        slot.announce_config();
+        Ok(Report::Done)
+    }
+
     pub fn shelve(&mut self, bay: u8, disk: Option<Handle>) -> Result<Report> {
         if self.board.bus.slot(SHELF_SLOT).is_none() {
-            self.board.attach(SHELF_SLOT, Device::Shelf(Vec::new()), None)?;
+            self.board.attach(&self.ram, SHELF_SLOT, Device::Shelf(Vec::new()), None)?;
         }
         let mut frozen = self.freeze(SHELF_SLOT)?;
         let shelf = frozen.device::<Shelf>().context("the machine has no shelf")?;

@@ -5,45 +5,41 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 use firesteel_devices::virtio::balloon::Balloon;
-use firesteel_devices::virtio::mem::Mem;
-use firesteel_devices::virtio::{Device, SavedDevice, Slot, Wakeups};
-use firesteel_proto::frame;
-use firesteel_proto::vmm::{BALLOON_SLOT, MEM_SLOT, Report, Size};
+use firesteel_devices::virtio::mem::{BLOCK, Mem};
+use firesteel_devices::virtio::{Device, SavedDevice, Slot};
+use firesteel_proto::vmm::{self as wire, BALLOON_SLOT, MEM_SLOT, Report, Size};
+use firesteel_proto::{ByteSize, frame};
 
 use super::{Board, Machine};
 use crate::arch;
-use crate::bus::SlotWiring;
 use crate::ram::Ram;
 
 impl Board {
     /// The balloon or the memory device. If it is not there yet, it is added.
     pub(super) fn memory_device(
-        &self,
+        &mut self,
         number: u8,
         ram: &Ram,
         saved: Option<&SavedDevice>,
     ) -> Result<Arc<Slot>> {
-        if let Some(slot) = self.bus.slot(number) {
-            return Ok(slot.clone());
+        if self.bus.slot(number).is_none() {
+            let device = match number {
+                MEM_SLOT => wire::Device::Mem(ByteSize(BLOCK)),
+                _ => wire::Device::Balloon(Default::default()),
+            };
+            self.attach(ram, number, device, saved)?;
         }
-        let device: Box<dyn Device> = match number {
-            MEM_SLOT => Box::new(ram.memory_device(&self.vm)?),
-            _ => Box::new(Balloon::default()),
-        };
-        let (wakeups, wiring) =
-            (Arc::new(Wakeups::new()?), Box::new(SlotWiring::new(&self.vm, &self.threads, number)));
-        let slot = Slot::new(device, saved, wakeups, self.memory.clone(), wiring)?;
-        self.bus.fill(number, slot.clone()).map(|()| slot)
+        self.bus.slot(number).cloned().context("the slot is empty")
     }
 }
 
 impl Machine {
-    pub fn add_balloon(&self) -> Result<Arc<Slot>> {
+    pub fn add_balloon(&mut self) -> Result<Arc<Slot>> {
         self.board.memory_device(BALLOON_SLOT, &self.ram, None)
     }
 
     /// A failure closes `socket`, which is how its other end learns of it.
-    pub fn tell_guest_memory(&self, socket: UnixStream) {
+    pub fn tell_guest_memory(&mut self, socket: UnixStream) {
         let Ok(slot) = self.add_balloon() else { return };
         if let Some(balloon) = slot.freeze().device::<Balloon>() {
             balloon.ask(move |figures| drop(frame::send(&socket, &figures)));
@@ -62,7 +58,7 @@ impl Machine {
     }
 
     fn configure<D: Device>(
-        &self,
+        &mut self,
         number: u8,
         bytes: u64,
         change: impl FnOnce(&mut D) -> Result<()>,

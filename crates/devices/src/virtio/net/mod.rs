@@ -3,15 +3,17 @@
 mod capture;
 mod receiver;
 
+use std::net::Ipv4Addr;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail};
-use firesteel_net::stack::{self, Link, Stack};
+use firesteel_net::stack::{self, Link, Sideline, Stack};
 use firesteel_net::{STACK_MAC, STACK_MTU, VIRTIO_HEADER};
+use firesteel_proto::channel::Handle;
 use firesteel_proto::lock;
-use firesteel_proto::net::mac;
+use firesteel_proto::net::{Mac, mac};
 use firesteel_proto::vmm::{Cable, Traffic};
 use rustix::event::epoll::EventFlags;
 use serde::{Deserialize, Serialize};
@@ -42,12 +44,18 @@ enum Behind {
 #[derive(Default)]
 struct Meter {
     traffic: Traffic,
+    frames_received: u64,
+    frames_sent: u64,
     captures: Vec<Capture>,
 }
 
 pub struct Net {
     wakeups: Arc<Wakeups>,
     behind: Behind,
+    /// It takes some of what is sent to a TAP device.
+    sideline: Option<Box<Sideline>>,
+    mac: Option<Mac>,
+    mtu: Option<u16>,
     meter: Meter,
     /// Sockets to close when the stack has been drained.
     drains: Vec<OwnedFd>,
@@ -65,16 +73,45 @@ impl Saved for State {
     const VERSION: u32 = 1;
 }
 
+fn stack(wakeups: &Arc<Wakeups>) -> Stack {
+    let watcher = wakeups.clone();
+    Stack::new(Box::new(move |socket, token| watcher.watch(socket, token)))
+}
+
 impl Net {
     pub fn with_stack(wakeups: Arc<Wakeups>) -> Self {
-        let watcher = wakeups.clone();
-        let stack = Stack::new(Box::new(move |socket, token| watcher.watch(socket, token)));
-        Self { behind: Behind::Stack(stack.into()), ..Self::for_tap(wakeups) }
+        let behind = Behind::Stack(stack(&wakeups).into());
+        Self { behind, mac: Some(STACK_MAC), mtu: Some(STACK_MTU), ..Self::for_tap(wakeups) }
     }
 
+    /// The agent gives each VM its own address.
     pub fn for_tap(wakeups: Arc<Wakeups>) -> Self {
-        let (meter, drains, was_used) = Default::default();
-        Self { wakeups, behind: Behind::Tap(None), meter, drains, was_used }
+        let (sideline, mtu, meter, drains, was_used) = Default::default();
+        Self {
+            wakeups,
+            behind: Behind::Tap(None),
+            sideline,
+            mac: Some(mac(0)),
+            mtu,
+            meter,
+            drains,
+            was_used,
+        }
+    }
+
+    /// A card that is plugged in from the start. A sideline has an address, and a socket to a gateway.
+    pub fn on_tap(
+        wakeups: Arc<Wakeups>,
+        device: Handle,
+        (mac, mtu): (Option<Mac>, Option<u16>),
+        sideline: Option<(Ipv4Addr, Handle)>,
+    ) -> Result<Self> {
+        let open = |(address, gateway): (_, Handle)| {
+            Sideline::new(address, stack(&wakeups), gateway.into_fd()).map(Box::new)
+        };
+        let mut card =
+            Self { sideline: sideline.map(open).transpose()?, mac, mtu, ..Self::for_tap(wakeups) };
+        card.plug(Cable::Tap { device, firewall: None }).map(|_| card)
     }
 
     /// Says whether the slot must be woken. Otherwise its thread can wait for the guest's first frame.
@@ -116,13 +153,30 @@ impl Net {
         self.drains.push(socket);
     }
 
+    fn stack(&self) -> Option<&Stack> {
+        match &self.behind {
+            Behind::Stack(stack) => Some(stack),
+            Behind::Tap(_) => self.sideline.as_ref().map(|sideline| &sideline.stack),
+        }
+    }
+
+    fn stack_mut(&mut self) -> Option<&mut Stack> {
+        match &mut self.behind {
+            Behind::Stack(stack) => Some(stack),
+            Behind::Tap(_) => self.sideline.as_mut().map(|sideline| &mut sideline.stack),
+        }
+    }
+
     fn transmit(&mut self, ring: &mut Ring<'_>) -> Result<(), Misuse> {
         while let Some(request) = ring.pop()? {
             self.was_used = true;
             let frame = Vec::from_iter(request.input.sources());
             let taken = match &mut self.behind {
                 Behind::Stack(stack) => stack.take(&frame),
-                Behind::Tap(link) => link.as_ref().is_none_or(|link| link.take(&frame)),
+                Behind::Tap(link) => match self.sideline.as_mut().and_then(|it| it.take(&frame)) {
+                    Some(taken) => taken,
+                    None => link.as_ref().is_none_or(|link| link.take(&frame)),
+                },
             };
             if !taken {
                 ring.put_back(request);
@@ -130,6 +184,7 @@ impl Net {
             }
             let length = request.input.len().saturating_sub(VIRTIO_HEADER);
             self.meter.traffic.sent.0 += length as u64;
+            self.meter.frames_sent += 1;
             self.meter.captures.iter().for_each(|c| c.record(request.input.sources(), length));
             ring.complete(request, 0)?;
         }
@@ -143,8 +198,8 @@ impl Device for Net {
     }
 
     fn features(&self) -> u64 {
-        let has_mtu = matches!(self.behind, Behind::Stack(_));
-        RECEIVING | SENDING | 1 << VIRTIO_NET_F_MAC | u64::from(has_mtu) << VIRTIO_NET_F_MTU
+        let (has_mac, has_mtu) = (u64::from(self.mac.is_some()), u64::from(self.mtu.is_some()));
+        RECEIVING | SENDING | has_mac << VIRTIO_NET_F_MAC | has_mtu << VIRTIO_NET_F_MTU
     }
 
     fn required_features(&self) -> u64 {
@@ -156,12 +211,18 @@ impl Device for Net {
     }
 
     fn config(&self) -> Vec<u8> {
-        match self.behind {
-            // The status and the number of queues lie between.
-            Behind::Stack(_) => [&STACK_MAC[..], &[0; 4], &STACK_MTU.to_le_bytes()].concat(),
-            // The agent gives each VM its own.
-            Behind::Tap(_) => mac(0).into(),
-        }
+        // The status and the number of queues lie between.
+        [&self.mac.unwrap_or_default()[..], &[0; 4], &self.mtu.unwrap_or(0).to_le_bytes()].concat()
+    }
+
+    fn figures(&self) -> Vec<(&'static str, u64)> {
+        let Meter { traffic, frames_received, frames_sent, .. } = self.meter;
+        vec![
+            ("rx_bytes_count", traffic.received.0),
+            ("rx_packets_count", frames_received),
+            ("tx_bytes_count", traffic.sent.0),
+            ("tx_packets_count", frames_sent),
+        ]
     }
 
     fn process(&mut self, rings: &mut [Ring<'_>], ready: &[Ready]) -> Result<(), Misuse> {
@@ -169,12 +230,18 @@ impl Device for Net {
         for &Ready { token, flags } in ready {
             match &mut self.behind {
                 Behind::Stack(stack) => stack.note(token, flags),
+                _ if let Some(sideline) = &mut self.sideline
+                    && token != OWN =>
+                {
+                    sideline.stack.note(token, flags)
+                }
                 Behind::Tap(Some(link)) => link.readable |= flags.contains(EventFlags::IN),
                 Behind::Tap(None) => {}
             }
         }
         self.transmit(from_guest)?;
         let mut guest = Receiver::new(to_guest, &mut self.meter);
+        self.sideline.iter_mut().for_each(|sideline| sideline.give(&mut guest, Instant::now()));
         match &mut self.behind {
             Behind::Stack(stack) => stack.give(&mut guest, Instant::now()),
             Behind::Tap(link) => link.iter_mut().for_each(|link| link.give(&mut guest)),
@@ -189,26 +256,23 @@ impl Device for Net {
     }
 
     fn next_turn(&self) -> Option<Duration> {
-        let (Behind::Stack(stack), now) = (&self.behind, Instant::now()) else { return None };
+        let (stack, now) = (self.stack()?, Instant::now());
         stack.deadline(now).map(|deadline| deadline.saturating_duration_since(now))
     }
 
     fn reset(&mut self) {
-        if let Behind::Stack(stack) = &mut self.behind {
-            stack.reset();
-        }
+        self.stack_mut().into_iter().for_each(Stack::reset);
     }
 
     fn save(&self) -> Section {
-        let stack = if let Behind::Stack(stack) = &self.behind { Some(stack.save()) } else { None };
-        Section::new(&State { stack, was_used: self.was_used })
+        Section::new(&State { stack: self.stack().map(Stack::save), was_used: self.was_used })
     }
 
     fn restore(&mut self, saved: &Section) -> Result<()> {
         let State { stack, was_used } = saved.read()?;
-        match (&mut self.behind, stack) {
-            (Behind::Stack(stack), Some(saved)) => stack.restore(saved),
-            (Behind::Tap(_), None) => {}
+        match (self.stack_mut(), stack) {
+            (Some(stack), Some(saved)) => stack.restore(saved),
+            (None, None) => {}
             _ => bail!("the saved network card is of another kind"),
         }
         self.was_used = was_used;

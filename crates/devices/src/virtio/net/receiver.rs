@@ -60,6 +60,7 @@ impl<'r, 'a> Receiver<'r, 'a> {
         }
         let payload = length - VIRTIO_HEADER;
         self.meter.traffic.received.0 += payload as u64;
+        self.meter.frames_received += 1;
         for capture in &self.meter.captures {
             capture
                 .record(buffers.iter().flat_map(|(request, _)| request.output.sources()), payload);

@@ -19,6 +19,7 @@ const ANNOUNCE_EVERY: u32 = WINDOW / 4;
 const BUFFERS_PER_READ: usize = 64;
 
 pub struct Connection {
+    guest_address: u64,
     ports: Ports,
     socket: UnixStream,
     /// The packet that opens the connection, until it has been sent.
@@ -45,8 +46,9 @@ pub struct Connection {
 
 impl Connection {
     /// `opening` is [`REQUEST`] to call the guest, or [`RESPONSE`] to accept its call.
-    pub fn new(ports: Ports, socket: UnixStream, opening: u16) -> Self {
+    pub fn new(guest_address: u64, ports: Ports, socket: UnixStream, opening: u16) -> Self {
         Self {
+            guest_address,
             ports,
             socket,
             opening: Some(opening),
@@ -129,7 +131,7 @@ impl Connection {
     fn header(&mut self, op: u16) -> Header {
         (self.announced, self.credit_asked) = (self.forwarded, false);
         let (buf_alloc, fwd_cnt) = (WINDOW.into(), self.forwarded.0.into());
-        Header { buf_alloc, fwd_cnt, ..Header::to_guest(self.ports, op) }
+        Header { buf_alloc, fwd_cnt, ..Header::to_guest(self.guest_address, self.ports, op) }
     }
 
     /// Sends a packet without data, if the guest has a buffer for it.

@@ -21,10 +21,18 @@ use crate::state::{Saved, Section};
 
 /// With this many resets unsent, the guest's packets wait until it supplies buffers.
 const MOST_RESETS: usize = 1024;
+/// With this many calls unanswered, they wait too. So many reports fit into the keeper's socket.
+const MOST_RINGING: usize = 64;
+/// Beyond this, the guest's calls are refused.
+const MOST_CONNECTIONS: usize = 1024;
 /// Host ports for calls to the guest start here, clear of those that are listened on.
 const FIRST_PORT: u32 = 1 << 30;
 
 pub struct Vsock {
+    guest_address: u64,
+    /// It is told of each call from the guest, which then waits in `ringing`.
+    bell: Option<Box<dyn Fn(Ports) + Send>>,
+    ringing: BTreeMap<Ports, Header>,
     wakeups: Arc<Wakeups>,
     connections: BTreeMap<Ports, Connection>,
     listener: Option<(u32, UnixStream)>,
@@ -48,7 +56,39 @@ impl Saved for State {
 impl Vsock {
     /// The guest's first connection to the listener's port is joined to its socket.
     pub fn new(wakeups: Arc<Wakeups>, listener: Option<(u32, UnixStream)>) -> Self {
-        Self { wakeups, connections: BTreeMap::new(), listener, resets: VecDeque::new(), calls: 0 }
+        let (bell, ringing, connections, resets, calls) = Default::default();
+        Self {
+            guest_address: GUEST_CID,
+            bell,
+            ringing,
+            wakeups,
+            connections,
+            listener,
+            resets,
+            calls,
+        }
+    }
+
+    /// For a guest that can call any port. Each call must be given to [`Self::accept`].
+    pub fn with_bell(
+        wakeups: Arc<Wakeups>,
+        guest_address: u32,
+        bell: impl Fn(Ports) + Send + 'static,
+    ) -> Self {
+        Self {
+            guest_address: guest_address.into(),
+            bell: Some(Box::new(bell)),
+            ..Self::new(wakeups, None)
+        }
+    }
+
+    /// Without a socket, it refuses the call. The slot must be woken afterwards.
+    pub fn accept(&mut self, ports: Ports, socket: Option<UnixStream>) {
+        let Some(request) = self.ringing.remove(&ports) else { return };
+        match socket.map(|socket| self.open(ports, socket, RESPONSE)) {
+            Some(Ok(connection)) => connection.note_credit(&request),
+            _ => self.resets.push_back(ports),
+        }
     }
 
     /// Joins `socket` to a port of the guest. With `greet`, it gets a line when the guest accepts.
@@ -65,12 +105,17 @@ impl Vsock {
 
     fn open(&mut self, ports: Ports, socket: UnixStream, op: u16) -> io::Result<&mut Connection> {
         socket.set_nonblocking(true)?;
-        self.wakeups.watch(&socket, ports.token())?;
-        Ok(self.connections.entry(ports).or_insert(Connection::new(ports, socket, op)))
+        self.wakeups.watch(&socket, token(ports))?;
+        Ok(self.connections.entry(ports).or_insert(Connection::new(
+            self.guest_address,
+            ports,
+            socket,
+            op,
+        )))
     }
 
     fn receive(&mut self, header: &Header, payload: Buffers<'_>) {
-        if header.src_cid != GUEST_CID || header.dst_cid != HOST_CID {
+        if header.src_cid != self.guest_address || header.dst_cid != HOST_CID {
             return;
         }
         let ports = Ports { host: header.dst_port.get(), guest: header.src_port.get() };
@@ -78,6 +123,12 @@ impl Vsock {
             false
         } else if let Some(connection) = self.connections.get_mut(&ports) {
             connection.receive(header, payload).is_ok()
+        } else if let Some(bell) = &self.bell {
+            let calls = header.op == REQUEST && self.connections.len() < MOST_CONNECTIONS;
+            if calls && self.ringing.insert(ports, *header).is_none() {
+                bell(ports);
+            }
+            calls
         } else {
             let called = |(port, _): &mut (u32, _)| header.op == REQUEST && *port == ports.host;
             let opened = self.listener.take_if(called).map(|(_, s)| self.open(ports, s, RESPONSE));
@@ -91,7 +142,7 @@ impl Vsock {
 
     fn send_resets(&mut self, ring: &mut Ring<'_>) -> Result<(), Misuse> {
         while let Some(&ports) = self.resets.front()
-            && send_bare(ring, || Header::to_guest(ports, RESET))?
+            && send_bare(ring, || Header::to_guest(self.guest_address, ports, RESET))?
         {
             self.resets.pop_front();
         }
@@ -121,18 +172,19 @@ impl Device for Vsock {
     }
 
     fn config(&self) -> Vec<u8> {
-        GUEST_CID.to_le_bytes().into()
+        self.guest_address.to_le_bytes().into()
     }
 
     fn process(&mut self, rings: &mut [Ring<'_>], ready: &[Ready]) -> Result<(), Misuse> {
         let [to_guest, from_guest, _events] = rings else { return Err(Misuse) };
         for ready in ready {
-            if let Some(connection) = self.connections.get_mut(&Ports::from_token(ready.token)) {
+            if let Some(connection) = self.connections.get_mut(&ports_of(ready.token)) {
                 connection.host_changed(ready.flags);
             }
         }
         self.send_resets(to_guest)?;
         while self.resets.len() < MOST_RESETS
+            && self.ringing.len() < MOST_RINGING
             && let Some(mut request) = from_guest.pop()?
         {
             let header = request.input.take()?;
@@ -148,10 +200,17 @@ impl Device for Vsock {
     fn reset(&mut self) {
         self.connections.clear();
         self.resets.clear();
+        self.ringing.clear();
     }
 
     fn save(&self) -> Section {
-        let resets = self.resets.iter().chain(self.connections.keys()).copied().collect();
+        let resets = self
+            .resets
+            .iter()
+            .chain(self.connections.keys())
+            .chain(self.ringing.keys())
+            .copied()
+            .collect();
         Section::new(&State { resets, calls: self.calls })
     }
 

@@ -1,11 +1,11 @@
 //! The vsock packet header (virtio 1.2, section 5.10.6).
 
-use serde::{Deserialize, Serialize};
+pub use firesteel_proto::vmm::Ports;
 use zerocopy::little_endian::{U16, U32, U64};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
 pub const HOST_CID: u64 = 2;
-/// Every guest has the same address, since no two share a vsock network.
+/// Guests can all have the same address, since no two share a vsock network.
 pub const GUEST_CID: u64 = 3;
 pub const STREAM: u16 = 1;
 
@@ -21,21 +21,12 @@ pub const CREDIT_REQUEST: u16 = 7;
 pub const NO_RECEIVE: u32 = 1;
 pub const NO_SEND: u32 = 2;
 
-/// The two ports that name a connection.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub struct Ports {
-    pub host: u32,
-    pub guest: u32,
+pub fn token(ports: Ports) -> u64 {
+    u64::from(ports.host) << 32 | u64::from(ports.guest)
 }
 
-impl Ports {
-    pub fn token(self) -> u64 {
-        u64::from(self.host) << 32 | u64::from(self.guest)
-    }
-
-    pub fn from_token(token: u64) -> Self {
-        Self { host: (token >> 32) as u32, guest: token as u32 }
-    }
+pub fn ports_of(token: u64) -> Ports {
+    Ports { host: (token >> 32) as u32, guest: token as u32 }
 }
 
 #[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable)]
@@ -54,10 +45,10 @@ pub struct Header {
 }
 
 impl Header {
-    pub fn to_guest(ports: Ports, op: u16) -> Self {
+    pub fn to_guest(address: u64, ports: Ports, op: u16) -> Self {
         Self {
             src_cid: HOST_CID.into(),
-            dst_cid: GUEST_CID.into(),
+            dst_cid: address.into(),
             src_port: ports.host.into(),
             dst_port: ports.guest.into(),
             kind: STREAM.into(),

@@ -10,8 +10,9 @@ use acpi_tables::madt::{
 use acpi_tables::rsdp::Rsdp;
 use acpi_tables::sdt::Sdt;
 use acpi_tables::xsdt::XSDT;
-use firesteel_proto::vmm::{CORE_SLOTS, SLOTS};
+use firesteel_proto::vmm::CORE_SLOTS;
 
+use super::Plan;
 use super::layout::*;
 
 pub const VIRTIO_MMIO_ID: &str = "LNRO0005";
@@ -22,13 +23,14 @@ pub const RESET: u8 = 1;
 
 const OEM: [u8; 6] = *b"FSTEEL";
 const MODEL: [u8; 8] = *b"MICROVM ";
-/// IA-PC boot flags (5.2.9.3). The bits for legacy devices and the 8042 stay clear.
+/// IA-PC boot flags (5.2.9.3). The bit for legacy devices stays clear.
+const HAS_8042: u16 = 1 << 1;
 const NO_VGA: u16 = 1 << 2;
 const NO_CMOS_RTC: u16 = 1 << 5;
 const TABLE_ALIGNMENT: usize = 64;
 
 /// All tables, to be placed at [`ACPI_TABLES`].
-pub fn tables(vcpus: u8) -> Vec<u8> {
+pub fn tables(plan: &Plan) -> Vec<u8> {
     let mut bytes = vec![0; Rsdp::len()];
     let mut place = |table: &dyn Aml| {
         bytes.resize(bytes.len().next_multiple_of(TABLE_ALIGNMENT), 0);
@@ -38,18 +40,19 @@ pub fn tables(vcpus: u8) -> Vec<u8> {
     };
     let power = GAS::new(AddressSpace::SystemIo, 8, 0, AccessSize::ByteAccess, POWER_PORT.into());
     let mut fadt = FADTBuilder::new(OEM, MODEL, 1)
-        .dsdt_64(place(&dsdt()))
+        .dsdt_64(place(&dsdt(plan)))
         .flag(Flags::HwReducedAcpi)
         .flag(Flags::ResetRegSup)
         .flag(Flags::PwrButton)
         .flag(Flags::SlpButton);
-    fadt.iapc_boot_arch = (NO_VGA | NO_CMOS_RTC).into();
+    fadt.iapc_boot_arch =
+        (NO_VGA | NO_CMOS_RTC | if plan.has_keyboard { HAS_8042 } else { 0 }).into();
     (fadt.sleep_control_reg, fadt.sleep_status_reg) = (power, power);
     (fadt.reset_reg, fadt.reset_value) = (power, RESET);
 
     let mut madt = MADT::new(OEM, MODEL, 1, LocalInterruptController::Address(LOCAL_APIC));
     madt.add_structure(IoApic::new(0, IO_APIC, 0));
-    for id in 0..vcpus {
+    for id in 0..plan.max_vcpus {
         madt.add_structure(ProcessorLocalApic::new(id, id, EnabledStatus::Enabled));
     }
 
@@ -70,7 +73,7 @@ fn edge(line: u32, shared: bool) -> Interrupt {
     Interrupt::new(true, true, false, shared, line)
 }
 
-fn dsdt() -> Sdt {
+fn dsdt(plan: &Plan) -> Sdt {
     let mut body = Vec::new();
     let mut device = |path: &str, id: &dyn Aml, rest: &[&dyn Aml]| {
         let id = name("_HID", id);
@@ -82,7 +85,14 @@ fn dsdt() -> Sdt {
     let ports = IO::new(SERIAL_PORTS.start, SERIAL_PORTS.start, 1, SERIAL_PORTS.len() as u8);
     device("COM1", &EISAName::new("PNP0501"), &[&resources(&[&edge(SERIAL_LINE, false), &ports])]);
 
-    for slot in 0..SLOTS {
+    if plan.has_keyboard {
+        let [data, control] =
+            [KEYBOARD_DATA, KEYBOARD_CONTROL].map(|port| IO::new(port, port, 1, 1));
+        let resources = resources(&[&data, &control, &edge(KEYBOARD_LINE, false)]);
+        device("KBD_", &EISAName::new("PNP0303"), &[&resources]);
+    }
+
+    for &slot in &plan.slots {
         let registers = Memory32Fixed::new(true, slot_address(slot) as u32, SLOT_SIZE as u32);
         let resources = resources(&[&registers, &edge(slot_line(slot), slot >= CORE_SLOTS)]);
         device(&format!("V{slot:03}"), &VIRTIO_MMIO_ID, &[&name("_UID", &slot), &resources]);

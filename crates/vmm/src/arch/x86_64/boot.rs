@@ -1,12 +1,12 @@
-//! Starts an ELF Linux kernel by the 64-bit boot protocol (Documentation/arch/x86/boot.rst).
+//! Starts a Linux kernel, an ELF file or a bzImage, by the 64-bit boot protocol (Documentation/arch/x86/boot.rst).
 
 use std::fs::File;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use kvm_bindings::*;
 use kvm_ioctls::{Kvm, VcpuFd, VmFd};
-use linux_loader::loader::bootparam::{boot_e820_entry, boot_params};
-use linux_loader::loader::{self, Elf, KernelLoader, elf};
+use linux_loader::loader::bootparam::{boot_e820_entry, boot_params, setup_header};
+use linux_loader::loader::{self, BzImage, Elf, KernelLoader, elf};
 use vm_memory::{Address, Bytes, GuestAddress, GuestMemory, GuestMemoryMmap, GuestMemoryRegion};
 use zerocopy::IntoBytes;
 
@@ -29,29 +29,42 @@ const EFER_LONG_MODE: u64 = 1 << 10 | 1 << 8;
 /// What firmware would have set: fast string instructions, and write-back as the memory type.
 const FIRMWARE_MSRS: [(u32, u64); 2] = [(0x1a0, 1), (0x2ff, 1 << 11 | 6)];
 
-/// The guest is told of `most` vCPUs, and must be told to start only those that exist.
+/// Where a bzImage's 64-bit code starts, and the flag that says that it has some.
+const ENTRY_64: u64 = 0x200;
+const XLF_KERNEL_64: u16 = 1;
+
+/// What a guest is booted with, and is told of its machine.
+pub struct Plan {
+    pub kernel: File,
+    pub initramfs: Option<File>,
+    pub command_line: String,
+    /// It must be told to start only those that exist.
+    pub max_vcpus: u8,
+    pub pairs_vcpus: bool,
+    pub has_keyboard: bool,
+    pub slots: Vec<u8>,
+}
+
 pub fn boot(
     kvm: &Kvm,
     vm: &VmFd,
-    (vcpus, most): (&[VcpuFd], u8),
+    vcpus: &[VcpuFd],
     memory: &GuestMemoryMmap,
-    kernel: File,
-    initramfs: File,
-    command_line: &str,
+    mut plan: Plan,
 ) -> Result<()> {
-    let entry = load(memory, kernel, initramfs, command_line)?;
-    memory.write_slice(&acpi::tables(most), GuestAddress(ACPI_TABLES))?;
+    let entry = load(memory, &mut plan)?;
+    memory.write_slice(&acpi::tables(&plan), GuestAddress(ACPI_TABLES))?;
     super::write_generation(memory)?;
     mask_legacy_controllers(vm)?;
     let offered = cpuid::offered(kvm)?;
     for (id, vcpu) in (0..).zip(vcpus) {
-        power_on(vcpu, &offered, id, most)?;
+        power_on(vcpu, &offered, id, plan.max_vcpus, plan.pairs_vcpus)?;
     }
     enter_long_mode(&vcpus[0], memory, entry)
 }
 
-fn power_on(vcpu: &VcpuFd, model: &CpuId, id: u8, most: u8) -> Result<()> {
-    vcpu.set_cpuid2(&cpuid::for_vcpu(model, id.into(), most.into())?)?;
+fn power_on(vcpu: &VcpuFd, model: &CpuId, id: u8, most: u8, paired: bool) -> Result<()> {
+    vcpu.set_cpuid2(&cpuid::for_vcpu(model, id.into(), most.into(), paired)?)?;
     state::write_msrs(vcpu, &FIRMWARE_MSRS)
 }
 
@@ -63,38 +76,59 @@ pub fn add_vcpu(vm: &VmFd, first: &VcpuFd, id: u8, most: u8) -> Result<VcpuFd> {
     if vcpu.get_tsc_khz()? != rate {
         vcpu.set_tsc_khz(rate)?;
     }
-    power_on(&vcpu, &first.get_cpuid2(KVM_MAX_CPUID_ENTRIES)?, id, most)?;
+    power_on(&vcpu, &first.get_cpuid2(KVM_MAX_CPUID_ENTRIES)?, id, most, false)?;
     // KVM rebuilds its map of APICs when one changes, not when one is added. Until then, the
     // guest's start-up signal would reach nobody.
     vcpu.set_lapic(&vcpu.get_lapic()?)?;
     Ok(vcpu)
 }
 
+fn too_small() -> anyhow::Error {
+    anyhow!("the kernel does not fit in the VM's memory; raise --memory")
+}
+
+/// Gives the kernel's entry point, the end of the memory that it needs, and its header.
+fn load_kernel(memory: &GuestMemoryMmap, kernel: &mut File) -> Result<(u64, u64, setup_header)> {
+    let lowest = Some(GuestAddress(HIGH_RAM));
+    let cut_short = || too_small().context("the kernel is cut short, or too large");
+    match Elf::load(memory, None, kernel, lowest) {
+        Ok(loaded) => {
+            return Ok((loaded.kernel_load.0, loaded.kernel_end, setup_header::default()));
+        }
+        Err(loader::Error::Elf(elf::Error::ReadKernelImage)) => return Err(cut_short()),
+        Err(_) => {}
+    }
+    let loaded = BzImage::load(memory, None, kernel, lowest).map_err(|error| match error {
+        loader::Error::Bzimage(loader::bzimage::Error::ReadBzImageCompressedKernel) => cut_short(),
+        _ => anyhow!("the kernel is neither an uncompressed ELF vmlinux nor a bzImage"),
+    })?;
+    let header = loaded.setup_header.filter(|header| header.xloadflags & XLF_KERNEL_64 != 0);
+    let header = header.context("the bzImage has no 64-bit entry point")?;
+    // It unpacks itself to the address that it prefers.
+    let end = { header.pref_address }.saturating_add(header.init_size.into());
+    Ok((loaded.kernel_load.0 + ENTRY_64, end.max(loaded.kernel_end), header))
+}
+
 /// Returns the kernel's entry point.
 fn load(
     memory: &GuestMemoryMmap,
-    mut kernel: File,
-    mut initramfs: File,
-    command_line: &str,
+    Plan { kernel, initramfs, command_line, .. }: &mut Plan,
 ) -> Result<u64> {
-    let too_small = || anyhow!("the kernel does not fit in the VM's memory; raise --memory");
-    let loaded = Elf::load(memory, None, &mut kernel, Some(GuestAddress(HIGH_RAM)));
-    let loaded = loaded.map_err(|error| match error {
-        loader::Error::Elf(elf::Error::ReadKernelImage) => {
-            too_small().context("the kernel is cut short, or too large")
-        }
-        _ => anyhow!("the kernel is not an uncompressed ELF vmlinux"),
-    })?;
-    let size = firesteel_layers::length(&initramfs)?;
+    let (entry, end, hdr) = load_kernel(memory, kernel)?;
+    let size = initramfs.as_ref().map_or(Ok(0), firesteel_layers::length)?;
     let top = (memory.last_addr().raw_value() + 1).min(MAPPED);
-    let start = top.checked_sub(size.next_multiple_of(4096)).filter(|&at| at >= loaded.kernel_end);
-    let start = start.ok_or_else(too_small)?;
-    memory.read_exact_volatile_from(GuestAddress(start), &mut initramfs, size as usize)?;
+    let start = top
+        .checked_sub(size.next_multiple_of(4096))
+        .filter(|&at| at >= end)
+        .ok_or_else(too_small)?;
+    if let Some(initramfs) = initramfs.as_mut().filter(|_| size > 0) {
+        memory.read_exact_volatile_from(GuestAddress(start), initramfs, size as usize)?;
+    }
     let room = COMMAND_LINE.end - COMMAND_LINE.start;
     ensure!((command_line.len() as u64) < room, "the kernel's command line is over {room} bytes");
     memory.write_slice(command_line.as_bytes(), GuestAddress(COMMAND_LINE.start))?;
 
-    let mut parameters = boot_params { acpi_rsdp_addr: ACPI_TABLES, ..Default::default() };
+    let mut parameters = boot_params { hdr, acpi_rsdp_addr: ACPI_TABLES, ..Default::default() };
     parameters.hdr.boot_flag = 0xaa55;
     parameters.hdr.header = u32::from_le_bytes(*b"HdrS");
     parameters.hdr.type_of_loader = 0xff;
@@ -109,7 +143,7 @@ fn load(
         parameters.e820_entries += 1;
     }
     memory.write_obj(parameters, GuestAddress(BOOT_PARAMETERS))?;
-    Ok(loaded.kernel_load.raw_value())
+    Ok(entry)
 }
 
 /// The guest is told of no PIC, so it would never mask the one that KVM always has.

@@ -1,4 +1,4 @@
-//! The CPU that the guest sees: the host's, as one package of single-threaded cores, with no
+//! The CPU that the guest sees: the host's, as one package of cores, with no
 //! virtualization and no performance counters.
 
 use anyhow::{Context, Result, ensure};
@@ -38,8 +38,9 @@ pub fn offered(kvm: &Kvm) -> Result<CpuId> {
     Ok(leaves)
 }
 
-/// `offered` as vCPU `id` of `count` sees it.
-pub fn for_vcpu(offered: &CpuId, id: u32, count: u32) -> Result<CpuId> {
+/// `offered` as vCPU `id` of `count` sees it. If they are `paired`, each core has two threads.
+pub fn for_vcpu(offered: &CpuId, id: u32, count: u32, paired: bool) -> Result<CpuId> {
+    let thread_bits = u32::from(paired && count > 1);
     let id_bits = count.next_power_of_two().ilog2();
     let last_id = (1 << id_bits) - 1;
     let mut leaves = Vec::new();
@@ -47,8 +48,8 @@ pub fn for_vcpu(offered: &CpuId, id: u32, count: u32) -> Result<CpuId> {
         match leaf.function {
             1 => leaf.ebx = id << 24 | (last_id + 1) << 16 | leaf.ebx & 0xffff,
             4 | 0x8000_001d if leaf.eax & 0x1f != 0 => {
-                let sharers = if leaf.eax >> 5 & 7 >= 3 { last_id } else { 0 };
-                let cores = if leaf.function == 4 { last_id } else { 0 };
+                let sharers = if leaf.eax >> 5 & 7 >= 3 { last_id } else { thread_bits };
+                let cores = if leaf.function == 4 { last_id >> thread_bits } else { 0 };
                 leaf.eax = cores << 26 | sharers << 14 | leaf.eax & 0x3fff;
             }
             function if TOPOLOGY_LEAVES.contains(&function) => {
@@ -64,7 +65,7 @@ pub fn for_vcpu(offered: &CpuId, id: u32, count: u32) -> Result<CpuId> {
                         ..leaf
                     };
                     leaves.extend([
-                        level(0, 0, 1, 1),
+                        level(0, thread_bits, 1 << thread_bits, 1),
                         level(1, id_bits, count, 2),
                         level(2, 0, 0, 0),
                     ]);
@@ -72,7 +73,9 @@ pub fn for_vcpu(offered: &CpuId, id: u32, count: u32) -> Result<CpuId> {
                 continue;
             }
             0x8000_0008 => leaf.ecx = id_bits << 12 | (count - 1),
-            0x8000_001e => [leaf.eax, leaf.ebx, leaf.ecx] = [id, id, 0],
+            0x8000_001e => {
+                [leaf.eax, leaf.ebx, leaf.ecx] = [id, thread_bits << 8 | id >> thread_bits, 0]
+            }
             _ => {}
         }
         leaves.push(leaf);

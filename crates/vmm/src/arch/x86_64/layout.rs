@@ -18,6 +18,8 @@ pub const HIGH_RAM: u64 = 0x10_0000;
 
 /// No RAM lies here, to leave room below 4 GiB for devices.
 const HOLE: Range<u64> = 3 << 30..4 << 30;
+/// Firecracker's guests write a byte here when they have booted.
+pub const BOOT_TIMER: u64 = HOLE.start;
 const SLOTS_START: u64 = 0xd000_0000;
 pub const SLOT_SIZE: u64 = 0x1000;
 pub const IO_APIC: u32 = 0xfec0_0000;
@@ -25,9 +27,12 @@ pub const LOCAL_APIC: u32 = 0xfee0_0000;
 pub const KVM_TSS: usize = 0xfffb_d000;
 
 pub const SERIAL_PORTS: Range<u16> = 0x3f8..0x400;
+pub const KEYBOARD_DATA: u16 = 0x60;
+pub const KEYBOARD_CONTROL: u16 = 0x64;
 /// ACPI's sleep control, sleep status and reset registers.
 pub const POWER_PORT: u16 = 0x600;
 
+pub const KEYBOARD_LINE: u32 = 1;
 pub const SERIAL_LINE: u32 = 4;
 pub const GENERATION_LINE: u32 = 5;
 const SLOT_LINES: Range<u32> = 6..24;

@@ -12,14 +12,16 @@ use std::sync::Arc;
 use anyhow::{Context, Result};
 use firesteel_devices::Interrupt;
 use firesteel_proto::lock;
+use firesteel_proto::vmm::{POWERED_OFF, RESET};
 use kvm_ioctls::{VcpuExit, VcpuFd, VmFd};
 use rustix::rand::{GetRandomFlags, getrandom};
 use vm_memory::{Bytes, GuestAddress, GuestMemoryMmap};
 
-pub use self::boot::{add_vcpu, boot};
+pub use self::boot::{Plan, add_vcpu, boot};
 use self::layout::*;
 pub use self::layout::{
-    SERIAL_LINE, SLOT_SIZE, device_memory_start, growth_start, ram_regions, slot_address, slot_line,
+    BOOT_TIMER, KEYBOARD_LINE, SERIAL_LINE, SLOT_SIZE, device_memory_start, growth_start,
+    ram_regions, slot_address, slot_line,
 };
 pub use self::state::{restore, save};
 use crate::bus::{Bus, Line};
@@ -43,14 +45,26 @@ pub fn create_vcpus(vm: &VmFd, count: u8) -> Result<Vec<VcpuFd>> {
 pub fn handle_exit(exit: VcpuExit<'_>, bus: &Bus) -> Option<String> {
     match exit {
         VcpuExit::IoIn(port, [byte]) if SERIAL_PORTS.contains(&port) => {
-            *byte = lock(&bus.serial).read((port - SERIAL_PORTS.start) as u8);
+            *byte = bus.console.read((port - SERIAL_PORTS.start) as u8);
         }
         VcpuExit::IoOut(port, &[byte]) if SERIAL_PORTS.contains(&port) => {
-            lock(&bus.serial).write((port - SERIAL_PORTS.start) as u8, byte);
+            bus.console.write((port - SERIAL_PORTS.start) as u8, byte);
         }
-        VcpuExit::IoOut(POWER_PORT, &[acpi::POWER_OFF]) => return Some("it powered off".into()),
+        VcpuExit::IoOut(POWER_PORT, &[acpi::POWER_OFF]) => return Some(POWERED_OFF.into()),
         VcpuExit::IoOut(POWER_PORT, &[acpi::RESET]) | VcpuExit::Shutdown => {
-            return Some("it reset itself".into());
+            return Some(RESET.into());
+        }
+        VcpuExit::IoIn(KEYBOARD_DATA, [byte]) if let Some(keys) = &bus.keyboard => {
+            *byte = lock(keys).read()
+        }
+        VcpuExit::IoIn(KEYBOARD_CONTROL, [byte]) if let Some(keys) = &bus.keyboard => {
+            *byte = lock(keys).status()
+        }
+        VcpuExit::IoOut(KEYBOARD_DATA, &[byte]) if let Some(keys) = &bus.keyboard => {
+            lock(keys).write(byte)
+        }
+        VcpuExit::IoOut(KEYBOARD_CONTROL, &[byte]) if let Some(keys) = &bus.keyboard => {
+            return lock(keys).command(byte).then(|| RESET.into());
         }
         VcpuExit::IoIn(_, data) => data.fill(0xff),
         VcpuExit::IoOut(..) => {}

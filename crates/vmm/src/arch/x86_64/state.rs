@@ -1,5 +1,7 @@
 //! Saving and restoring what KVM holds: the vCPUs, the interrupt controllers and the clock.
 
+use std::time::Duration;
+
 use anyhow::{Context, Result, bail, ensure};
 use firesteel_devices::state::{Saved, Section};
 use kvm_bindings::*;
@@ -76,6 +78,7 @@ pub fn restore(
     vcpus: &[VcpuFd],
     board: &Section,
     saved: &[Section],
+    skipped: Duration,
 ) -> Result<()> {
     let board: Board = board.read()?;
     ensure!(saved.len() == vcpus.len(), "the saved machine has another number of vCPUs");
@@ -90,7 +93,8 @@ pub fn restore(
         state.restore(vcpu).context("KVM refused a vCPU's state")?;
     }
     // Without KVM_CLOCK_REALTIME the guest's uptime carries on from where it was.
-    vm.set_clock(&kvm_clock_data { clock: board.clock, ..Default::default() })?;
+    let clock = board.clock.wrapping_add(skipped.as_nanos() as u64);
+    vm.set_clock(&kvm_clock_data { clock, ..Default::default() })?;
     // After the local APICs, to which the IOAPIC delivers what is pending as it is set.
     Ok(board.controllers.iter().try_for_each(|chip| vm.set_irqchip(chip))?)
 }
@@ -222,7 +226,7 @@ mod tests {
         let devices: [Box<dyn Device>; 6] = [
             Box::new(virtio::vsock::Vsock::new(wakeups.clone(), None)),
             Box::new(virtio::rng::Rng),
-            Box::new(virtio::pmem::Pmem { address: 4 << 30, size: 2 << 20 }),
+            Box::new(virtio::pmem::Pmem { address: 4 << 30, size: 2 << 20, file: None }),
             Box::new(virtio::block::Block::new(
                 virtio::block::Layered { disk, durable: false },
                 drop,
