@@ -7,8 +7,9 @@ use std::path::Path;
 
 use anyhow::Result;
 use firesteel_proto::channel::Handle;
-use rustix::fs::{OFlags, fcntl_getfl, fcntl_setfl};
-use rustix::termios::{LocalModes, OptionalActions, Termios, tcgetattr, tcsetattr};
+use rustix::fs::{FileType, OFlags, fcntl_getfl, fcntl_setfl, fstat};
+use rustix::process::getpgrp;
+use rustix::termios::{LocalModes, OptionalActions, Termios, tcgetattr, tcgetpgrp, tcsetattr};
 
 use crate::log::open_output;
 
@@ -23,7 +24,14 @@ impl Console {
     /// Gives the guest's input and output. The output is stdout unless there is a path.
     pub fn open(path: Option<&Path>) -> Result<(Self, [Handle; 2])> {
         let (mut console, stdin, stdout) = (Self::default(), io::stdin(), io::stdout());
-        if let Ok(usual) = tcgetattr(&stdin) {
+        // A job in the background would be stopped for touching the terminal, and a file is not meant for the guest.
+        let has_input = match FileType::from_raw_mode(fstat(&stdin)?.st_mode) {
+            FileType::RegularFile => false,
+            _ => tcgetpgrp(&stdin).ok().is_none_or(|group| group == getpgrp()),
+        };
+        let input =
+            if has_input { stdin.as_fd().try_clone_to_owned()? } else { io::pipe()?.0.into() };
+        if has_input && let Ok(usual) = tcgetattr(&stdin) {
             let mut raw = usual.clone();
             raw.local_modes -= LocalModes::ICANON | LocalModes::ECHO | LocalModes::ISIG;
             console.terminal = tcsetattr(&stdin, OptionalActions::Now, &raw).ok().map(|()| usual);
@@ -35,7 +43,7 @@ impl Console {
         }
         let output =
             path.map_or_else(|| stdout.as_fd().try_clone_to_owned().map(File::from), open_output)?;
-        Ok((console, [Handle::new(stdin.as_fd().try_clone_to_owned()?), Handle::new(output)]))
+        Ok((console, [Handle::new(input), Handle::new(output)]))
     }
 }
 

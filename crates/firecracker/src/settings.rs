@@ -140,6 +140,13 @@ impl Settings {
         let (read_only, discard) =
             (*wish.is_read_only.get_or_insert(false), *wish.discard.get_or_insert(false));
         ensure!(!(read_only && discard), "a read-only block device cannot have discard");
+        wish.blk_size.get_or_insert(512);
+        wish.topology.get_or_insert(Topology {
+            physical_block_exp: 0,
+            alignment_offset: 0,
+            min_io_size: 0,
+            opt_io_size: 128,
+        });
         let path = wish.path_on_host.as_deref().context("a block device needs a path_on_host")?;
         self.drives.insert(wish.drive_id.clone(), open(path, !read_only)?);
         wish.rate_limiter = RateLimiter::patched(None, wish.rate_limiter);

@@ -148,7 +148,7 @@ pub fn load(settings: &mut Settings, custody: &Custody, wish: Load) -> Result<Ma
     if let Some(memory) = &memory {
         let (found, wanted) = (memory.metadata()?.len(), memory_size(&config));
         ensure!(
-            found >= wanted,
+            found == wanted,
             "the memory file has {found} bytes, and the snapshot needs {wanted}"
         );
     }

@@ -12,7 +12,7 @@ apt-get download "$(apt-cache depends linux-image-cloud-amd64 | sed -n 's/.*Depe
 dpkg-deb --extract linux-image-*.deb package
 cp package/boot/vmlinuz-* layout/vmlinuz
 echo '#!/bin/sh' >root/init
-for module in virtio virtio_ring virtio_mmio virtio_blk failover net_failover virtio_net; do
+for module in virtio_ring virtio virtio_mmio virtio_blk failover net_failover virtio_net; do
   find package -name "$module.ko*" -exec cp {} root/ \; -printf 'insmod /%f\n' >>root/init
 done
 echo 'mount -t devtmpfs dev /dev; mount -t ext4 /dev/vda /mnt; exec switch_root /mnt /init' >>root/init

@@ -33,6 +33,10 @@ impl DeviceThreads {
             let confined = || {
                 firesteel_jail::narrow(policy::device_thread());
                 work();
+                // A thread's exit takes calls that its filter lacks.
+                loop {
+                    thread::park();
+                }
             };
             thread::Builder::new().spawn(confined).map(drop)
         })

@@ -92,7 +92,8 @@ fn own_memory(id: &str) -> Result<u64> {
     let (mut sum, mut is_the_guests) = (0, false);
     for line in fs::read_to_string(format!("/proc/{id}/smaps"))?.lines() {
         let mut words = line.split_whitespace();
-        match (words.next().unwrap_or_default(), words.next().and_then(|it| it.parse::<u64>().ok())) {
+        match (words.next().unwrap_or_default(), words.next().and_then(|it| it.parse::<u64>().ok()))
+        {
             ("Size:", Some(kib)) => is_the_guests |= kib >= 256 << 10,
             ("Pss:", Some(kib)) if !is_the_guests => sum += kib,
             (first, _) if !first.ends_with(':') => is_the_guests = line.ends_with("/image"),
@@ -107,11 +108,17 @@ pub fn memory(lab: &Lab, _: Subject) -> Result<Vec<Figure>> {
     const COUNT: usize = 4;
     let measure = |name: &str| {
         let first = Machine::boot(lab)?;
-        let used = |what: String| anyhow::Ok(figure(what, own_memory(&first.process.id().to_string())? as f64, "KiB"));
+        let used = |what: String| {
+            anyhow::Ok(figure(what, own_memory(&first.process.id().to_string())? as f64, "KiB"))
+        };
         let alone = used(format!("One VMM, {name}"))?;
-        let another = |_| Machine::free_the_sockets(lab).and_then(|()| Machine::boot_as_configured(lab));
+        let another =
+            |_| Machine::free_the_sockets(lab).and_then(|()| Machine::boot_as_configured(lab));
         let _others = (1..COUNT).map(another).collect::<Result<Vec<_>>>()?;
         anyhow::Ok([alone, used(format!("Each of {COUNT}, {name}"))?])
     };
-    Ok(standing_in(lab, || measure("firesteel"))?.into_iter().chain(measure("Firecracker")?).collect())
+    Ok(standing_in(lab, || measure("firesteel"))?
+        .into_iter()
+        .chain(measure("Firecracker")?)
+        .collect())
 }

@@ -138,7 +138,12 @@ pub fn measure(plan: &Plan, under: &Path) -> Result<Results> {
     // Processes that detach themselves become our children, for `settle` to wait for.
     process::set_child_subreaper(Some(process::getpid()))?;
     let folder = TempDir::with_prefix_in("bench-", under)?;
-    let lab = Lab { folder, archives: plan.inputs.join("archives"), patience: plan.patience, stands_in: false.into() };
+    let lab = Lab {
+        folder,
+        archives: plan.inputs.join("archives"),
+        patience: plan.patience,
+        stands_in: false.into(),
+    };
     inputs::copy(&plan.inputs.join("programs"), &lab.programs());
 
     let mut rows = rows::all();

@@ -66,7 +66,7 @@ struct Create {
     /// The folder to build from [default: the Dockerfile's]
     #[arg(long, value_name = "DIR", requires = "dockerfile")]
     context: Option<String>,
-    /// Start from python, node, bun, go, browser or agent [default: NAME]
+    /// Start from python, node, bun, go, browser, agent, base or code-interpreter-v1 [default: NAME]
     #[arg(long, value_name = "KIND", group = "source")]
     from: Option<String>,
     /// Run this in a shell first, and keep its files

@@ -166,7 +166,9 @@ fn debians_kernel_boots_with_a_disk_and_a_network_and_ends_at_ctrl_alt_del() {
                 .contains("-cloud-amd64")
         );
         assert_eq!(vm.sh("ask 'GET /a'"), "200 b");
+        vm.sh("devmem 0xc0000000 8 123");
         vm.ok("PUT /actions", json!({ "action_type": "SendCtrlAltDel" }));
         vm.process.finish().succeeds();
+        yard.sh("grep 'Guest-boot-time = ' log");
     });
 }

@@ -89,7 +89,7 @@ impl Yard {
     }
 
     fn ours(&self) -> Instance {
-        self.launch("./firecracker", "--log-path log", true)
+        self.launch("./firecracker", "--log-path log --boot-timer", true)
     }
 }
 

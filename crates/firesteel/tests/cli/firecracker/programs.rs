@@ -68,6 +68,19 @@ fn a_configuration_file_boots_without_the_api(yard: &Yard) {
     assert!(yard.sh("./firecracker --no-api --config-file machine.json").contains("said"));
 }
 
+fn the_console_goes_to_a_file_within_its_limit(yard: &Yard) {
+    let mut vm = yard.ours();
+    vm.ok("PUT /serial", json!({ "serial_out_path": "console", "rate_limiter": { "size": 99, "refill_time": 99_000_000 } }));
+    vm.ok(
+        "PUT /boot-source",
+        json!({ "kernel_image_path": "kernel", "boot_args": "console=ttyS0 panic=-1" }),
+    );
+    vm.ok("PUT /actions", json!({ "action_type": "InstanceStart" }));
+    assert_eq!(vm.process.finish().succeeds(), "");
+    let printed = fs::read_to_string(yard.path("console")).unwrap();
+    assert!(printed.contains("Linux version") && printed.len() == 100, "{printed}");
+}
+
 fn the_jailer_lays_out_its_root_and_the_vmm_is_jailed_within(yard: &Yard) {
     let (id, root) = (
         format!("test-{}", std::process::id()),
@@ -115,6 +128,7 @@ fn tools_drive_it() {
     in_a_yard(|yard| {
         the_python_client_boots_saves_and_restores(yard);
         a_configuration_file_boots_without_the_api(yard);
+        the_console_goes_to_a_file_within_its_limit(yard);
         match rustix::process::geteuid().is_root() {
             true => the_jailer_lays_out_its_root_and_the_vmm_is_jailed_within(yard),
             false => eprintln!("The jailer is skipped: it needs root"),

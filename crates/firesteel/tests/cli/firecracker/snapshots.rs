@@ -110,7 +110,9 @@ fn a_guest_goes_on_from_each_kind_of_snapshot() {
         assert_eq!(vm.sh(&check), "3");
         vm.ok("PUT /mmds", json!({ "a": "anew" }));
         assert_eq!(
-            vm.sh("ask 'GET /a'; ip neigh flush all; ping -c 1 -W 60 10.0.0.1 >/dev/null"),
+            vm.sh(
+                "ask 'GET /a'; ip neigh flush all >/dev/null; ping -c 1 -W 60 10.0.0.1 >/dev/null"
+            ),
             "200 anew"
         );
         use_vsock(yard, &mut vm);
