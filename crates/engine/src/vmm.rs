@@ -137,7 +137,10 @@ fn explain_stop(reason: &str, console: &str) -> String {
         return format!("the guest agent failed: {failure}");
     }
     if let Some(panic) = panic {
-        return format!("the guest's kernel panicked: {panic}");
+        // "Fatal exception" alone says nothing of the cause.
+        let markers = ["BUG: ", "Oops: ", "RIP: "].into_iter();
+        let causes = markers.filter_map(|marker| Some(format!("\n  {marker}{}", after(marker)?)));
+        return format!("the guest's kernel panicked: {panic}{}", String::from_iter(causes));
     }
     let lines: Vec<_> = console.lines().collect();
     let last = lines[lines.len().saturating_sub(CONSOLE_LINES)..].iter();

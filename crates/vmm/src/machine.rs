@@ -121,6 +121,7 @@ impl Machine {
         let count = saved.as_ref().map_or(shape.vcpus.into(), |(saved, ..)| saved.vcpus.len());
         let fds = arch::create_vcpus(&vm, count.min(shape.max_vcpus.into()) as u8)?;
         if let Some(plan) = plan {
+            plan.kernel_parts().into_iter().for_each(|part| ram.expect_use(part));
             arch::boot(&kvm, &vm, &fds, &boot_ram, plan)?;
         }
         if let Some((saved, new_generation, skipped)) = &saved {

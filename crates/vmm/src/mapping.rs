@@ -44,8 +44,8 @@ impl Mapping {
         Ok(Self { start: (base as usize).next_multiple_of(HUGE_PAGE as usize), size, protection })
     }
 
-    pub fn prefer_huge_pages(&self) {
-        let (address, length) = self.span(&(0..self.size));
+    pub fn prefer_huge_pages(&self, part: &Range<u64>) {
+        let (address, length) = self.span(part);
         // SAFETY: this advice changes no content. Kernels without huge pages refuse it.
         let _ = unsafe { mm::madvise(address.cast(), length, Advice::LinuxHugepage) };
     }

@@ -13,7 +13,7 @@ use firesteel_layers::{Layer, PAGE, RangeSet, Stack, bridge_gaps, join};
 use kvm_ioctls::VmFd;
 use vm_memory::{GuestMemoryMmap, GuestRegionMmap};
 
-use crate::mapping::Mapping;
+use crate::mapping::{HUGE_PAGE, Mapping};
 use crate::{arch, pagemap, unplugged};
 
 /// KVM's memory slot for added memory. Those below it hold the RAM that the machine booted with.
@@ -70,7 +70,7 @@ impl Ram {
             dumped: HashMap::new(),
         };
         if huge_pages {
-            ram.mapping.prefer_huge_pages();
+            ram.mapping.prefer_huge_pages(&(0..size));
         }
         ram.mapping.open(&(0..booted)).context("cannot reserve the guest's memory")?;
         stack.coats().try_for_each(|(run, layer)| ram.map(run, layer))?;
@@ -92,6 +92,16 @@ impl Ram {
         self.mapping.close(&self.growth())?;
         self.base = Base::File(file);
         Ok(None)
+    }
+
+    /// For low memory that is about to be filled, where huge pages waste nothing and save a fault for each small one.
+    pub fn expect_use(&self, part: Range<u64>) {
+        let end = part.end.min(self.booted) / HUGE_PAGE * HUGE_PAGE;
+        if let Some(start) =
+            part.start.checked_next_multiple_of(HUGE_PAGE).filter(|&start| start < end)
+        {
+            self.mapping.prefer_huge_pages(&(start..end));
+        }
     }
 
     pub fn has_room(&self) -> bool {

@@ -89,14 +89,18 @@ fn start(lab: &Lab, _: Subject) -> Result<Duration> {
 
 /// In KiB, for a process and its children, less the guest's RAM and image. A shared page counts in part.
 fn own_memory(id: &str) -> Result<u64> {
-    let (mut sum, mut is_the_guests) = (0, false);
+    let (mut sum, mut is_the_guests, mut is_nameless) = (0, false, false);
     for line in fs::read_to_string(format!("/proc/{id}/smaps"))?.lines() {
         let mut words = line.split_whitespace();
         match (words.next().unwrap_or_default(), words.next().and_then(|it| it.parse::<u64>().ok()))
         {
-            ("Size:", Some(kib)) => is_the_guests |= kib >= 256 << 10,
+            // Guest RAM may be in several pieces. A thread's stack is smaller than any.
+            ("Size:", Some(kib)) => is_the_guests |= is_nameless && kib >= 4 << 10,
             ("Pss:", Some(kib)) if !is_the_guests => sum += kib,
-            (first, _) if !first.ends_with(':') => is_the_guests = line.ends_with("/image"),
+            (first, _) if !first.ends_with(':') => {
+                (is_the_guests, is_nameless) =
+                    (line.ends_with("/image"), line.trim_end().ends_with(" 0"))
+            }
             _ => {}
         }
     }

@@ -1,13 +1,18 @@
 //! Starts a Linux kernel, an ELF file or a bzImage, by the 64-bit boot protocol (Documentation/arch/x86/boot.rst).
 
 use std::fs::File;
+use std::ops::Range;
+use std::os::unix::fs::FileExt;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use kvm_bindings::*;
 use kvm_ioctls::{Kvm, VcpuFd, VmFd};
+use linux_loader::elf::{Elf64_Ehdr, Elf64_Phdr, PT_LOAD};
 use linux_loader::loader::bootparam::{boot_e820_entry, boot_params, setup_header};
 use linux_loader::loader::{self, BzImage, Elf, KernelLoader, elf};
-use vm_memory::{Address, Bytes, GuestAddress, GuestMemory, GuestMemoryMmap, GuestMemoryRegion};
+use vm_memory::{
+    Address, ByteValued, Bytes, GuestAddress, GuestMemory, GuestMemoryMmap, GuestMemoryRegion,
+};
 use zerocopy::IntoBytes;
 
 use super::layout::*;
@@ -43,6 +48,27 @@ pub struct Plan {
     pub pairs_vcpus: bool,
     pub has_keyboard: bool,
     pub slots: Vec<u8>,
+}
+
+impl Plan {
+    /// The guest addresses that an ELF kernel's file will fill.
+    pub fn kernel_parts(&self) -> Vec<Range<u64>> {
+        let mut head = Elf64_Ehdr::default();
+        if self.kernel.read_exact_at(head.as_mut_slice(), 0).is_err()
+            || !head.e_ident.starts_with(b"\x7fELF")
+        {
+            return Vec::new();
+        }
+        let part = |number: u64| {
+            let (mut part, size) = (Elf64_Phdr::default(), size_of::<Elf64_Phdr>() as u64);
+            self.kernel
+                .read_exact_at(part.as_mut_slice(), head.e_phoff.checked_add(number * size)?)
+                .ok()?;
+            Some(part.p_paddr..part.p_paddr.checked_add(part.p_filesz)?)
+                .filter(|_| part.p_type == PT_LOAD)
+        };
+        (0..head.e_phnum.into()).filter_map(part).collect()
+    }
 }
 
 pub fn boot(
