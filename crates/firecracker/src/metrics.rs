@@ -14,6 +14,10 @@ use crate::machine::{Kind, Machine};
 
 const INTERVAL: Duration = Duration::from_secs(60);
 
+/// The names come from the VMM, which is not trusted.
+const LONGEST_NAME: usize = 32;
+const MOST_TOTALS: usize = 1024;
+
 /// By group and name.
 type Table = BTreeMap<(String, String), u64>;
 
@@ -55,6 +59,8 @@ impl Metrics {
             let all = if kind == Kind::Drive { "block" } else { "net" };
             let own = format!("{all}_{id}");
             for (name, total) in machine.vmm.figures(slot.context("a device has no slot")?)?.0 {
+                let is_sane = name.len() <= LONGEST_NAME && self.totals.len() < MOST_TOTALS;
+                ensure!(is_sane, "the VMM tells of figures that no device has");
                 let before = self.totals.insert((own.clone(), name.clone()), total).unwrap_or(0);
                 [all, &own]
                     .into_iter()

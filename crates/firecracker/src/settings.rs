@@ -62,10 +62,12 @@ impl Settings {
         config.pmem.into_iter().try_for_each(|it| self.set_pmem(it))?;
         config.network_interfaces.into_iter().try_for_each(|it| self.set_card(it))?;
         config.vsock.into_iter().try_for_each(|it| self.set_vsock(it))?;
+        // The balloon may be as large as both kinds of memory together.
+        config.memory_hotplug.into_iter().try_for_each(|it| self.set_hotplug(it))?;
         config.balloon.into_iter().try_for_each(|it| self.set_balloon(it))?;
         config.mmds_config.into_iter().try_for_each(|it| self.set_mmds(it))?;
         config.entropy.into_iter().for_each(|it| self.set_entropy(it));
-        config.memory_hotplug.into_iter().try_for_each(|it| self.set_hotplug(it))
+        Ok(())
     }
 
     pub fn set_machine(&mut self, wish: MachineConfig) -> Result<()> {
@@ -217,9 +219,7 @@ impl Settings {
     }
 
     pub fn check_balloon(&self, mib: u32) -> Result<()> {
-        let Config { memory_hotplug, .. } = &self.config;
-        let most = u64::from(self.config.machine().mem_size_mib)
-            + memory_hotplug.as_ref().map_or(0, |it| it.total_size_mib.into());
+        let most = u64::from(self.config.machine().mem_size_mib) + (self.config.room().0 >> 20);
         ensure!(u64::from(mib) <= most, "the balloon is too large for {most} MiB of memory");
         Ok(())
     }

@@ -1,6 +1,5 @@
 //! The block device (virtio 1.2, section 5.2), over a layered disk or another medium.
 
-use std::collections::BTreeMap;
 use std::io::{self, ErrorKind, IoSlice, IoSliceMut};
 
 use anyhow::{Result, ensure};
@@ -110,7 +109,10 @@ impl Medium for Layered {
 pub struct Block<M> {
     pub medium: M,
     pub traits: DiskTraits,
-    counts: BTreeMap<&'static str, u64>,
+    /// Requests and bytes.
+    reads: [u64; 2],
+    writes: [u64; 2],
+    flushes: u64,
     on_error: Box<dyn Fn(io::Error) + Send>,
 }
 
@@ -120,7 +122,9 @@ impl<M: Medium> Block<M> {
         Self {
             medium,
             traits: DiskTraits::default(),
-            counts: BTreeMap::new(),
+            reads: [0; 2],
+            writes: [0; 2],
+            flushes: 0,
             on_error: Box::new(on_error),
         }
     }
@@ -133,15 +137,13 @@ impl<M: Medium> Block<M> {
         input: &mut Buffers<'_>,
         output: &mut Buffers<'_>,
     ) -> Result<u32, Misuse> {
-        let counted: &[_] = match kind {
-            VIRTIO_BLK_T_IN => &[("read_count", 1), ("read_bytes", output.len())],
-            VIRTIO_BLK_T_OUT => &[("write_count", 1), ("write_bytes", input.len())],
-            VIRTIO_BLK_T_FLUSH => &[("flush_count", 1)],
-            _ => &[],
-        };
-        counted
-            .iter()
-            .for_each(|&(name, amount)| *self.counts.entry(name).or_default() += amount as u64);
+        let add = |[requests, bytes]: [u64; 2], more: usize| [requests + 1, bytes + more as u64];
+        match kind {
+            VIRTIO_BLK_T_IN => self.reads = add(self.reads, output.len()),
+            VIRTIO_BLK_T_OUT => self.writes = add(self.writes, input.len()),
+            VIRTIO_BLK_T_FLUSH => self.flushes += 1,
+            _ => {}
+        }
         let medium = &mut self.medium;
         let result = match kind {
             VIRTIO_BLK_T_GET_ID if let Some(serial) = &self.traits.serial => {
@@ -240,7 +242,7 @@ impl<M: Medium> Device for Block<M> {
 
     fn figures(&self) -> Vec<(&'static str, u64)> {
         let names = ["read_count", "read_bytes", "write_count", "write_bytes", "flush_count"];
-        names.map(|name| (name, self.counts.get(name).copied().unwrap_or(0))).into()
+        names.into_iter().zip([&self.reads[..], &self.writes, &[self.flushes]].concat()).collect()
     }
 
     fn process(&mut self, rings: &mut [Ring<'_>], _: &[Ready]) -> Result<(), Misuse> {
