@@ -393,6 +393,14 @@ type Loaded struct {
 	Images []Image `json:"images"`
 }
 
+type Migration struct {
+	// The URL of one of this server's peers.
+	To string `json:"to"`
+
+	// A token for that server, with the scope `manage`.
+	Token string `json:"token"`
+}
+
 type Move struct {
 	From string `json:"from"`
 
@@ -400,6 +408,11 @@ type Move struct {
 	Replace bool `json:"replace,omitempty"`
 
 	To string `json:"to"`
+}
+
+type Moved struct {
+	// How many bytes of RAM and disks were sent.
+	Sent int64 `json:"sent"`
 }
 
 // A whole egress policy. With no allowances of its own, it has all that the token does.
@@ -566,6 +579,11 @@ type Pull struct {
 	Username string `json:"username,omitempty"`
 }
 
+type Pushed struct {
+	// How many bytes the store did not have yet.
+	Sent int64 `json:"sent"`
+}
+
 type Removed struct {
 	// The image's id, unless it has other names.
 	Deleted string `json:"deleted"`
@@ -609,12 +627,18 @@ type SandboxInfo struct {
 
 	MemoryMiB int64 `json:"memory_mib"`
 
+	// The server that it may have moved to. It does not run here until that is known.
+	MovingTo string `json:"moving_to"`
+
 	Name string `json:"name"`
 
 	Network Network `json:"network"`
 
 	// The snapshot or the sandbox that it is a copy of.
 	Origin string `json:"origin"`
+
+	// Why it is paused, if nobody has asked for that.
+	PausedBecause string `json:"paused_because"`
 
 	// `created`, `running`, `paused`, `asleep` or `stopped`.
 	Status string `json:"status"`
@@ -690,6 +714,30 @@ type StackMember struct {
 	Service string `json:"service"`
 
 	Status string `json:"status"`
+}
+
+type StorePull struct {
+	Kind string `json:"kind"`
+
+	// Whether to answer at once, and fetch its pages as sandboxes need them.
+	Lazy bool `json:"lazy,omitempty"`
+
+	// Its name on this server. By default the same.
+	Name string `json:"name,omitempty"`
+
+	StoredName string `json:"stored_name"`
+}
+
+type StorePush struct {
+	Kind string `json:"kind"`
+
+	Name string `json:"name"`
+
+	// Whether to replace what the store has under that name.
+	Replace bool `json:"replace,omitempty"`
+
+	// Its name in the store. By default the same.
+	StoredName string `json:"stored_name,omitempty"`
 }
 
 type Tag struct {

@@ -116,6 +116,7 @@ impl<'a> Cache<'a> {
 
     fn root<'b>(&'b self, folder: &'b Folder, layers: &'b Layers) -> RootDevices<'b> {
         RootDevices {
+            place: None,
             image: self.image,
             disk_size: self.disk_size,
             folder,
@@ -190,7 +191,7 @@ fn save(mut guest: Guest, folder: &Folder, mut layers: Layers) -> Result<()> {
     layers.add_tops(folder)?;
     let tops = layers.disk.first().map(|_| layers::open_tops(DISK, folder, &layers.disk));
     let tops = Vec::from_iter(tops.transpose()?);
-    let (memory, sealed) = guest.save(folder, layers.memory.as_ref(), tops, MOST_RUNS)?;
+    let (memory, sealed) = guest.save(folder, layers.memory.as_ref(), tops, (MOST_RUNS, true))?;
     // With the VMM goes every means to write the layers.
     drop(guest);
     layers.memory = Some(memory);

@@ -19,11 +19,13 @@ use ipnet::Ipv4Net;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+use crate::migration::{Departure, Offer, Ticket};
 use crate::mounts::MountChanges;
 use crate::network::NetChanges;
 use crate::record::VmId;
 use crate::spec::{Jailer, Update, VmSpec, check_name};
 use crate::state::State;
+use crate::storage::parcel::StoredKind;
 use crate::timings::Timings;
 
 pub const MOST_COPIES: usize = 4096;
@@ -34,6 +36,7 @@ pub struct Place {
     pub state: PathBuf,
     pub images: PathBuf,
     pub outside: Outside,
+    pub tenancy: firesteel_host::Tenancy,
     /// Tells this firesteel from every other, since cached snapshots hold its agent and devices.
     pub build: String,
 }
@@ -85,6 +88,8 @@ pub enum Subject {
     },
     /// A VM whose restart has fallen due, unless that has been called off.
     Again(String),
+    /// A sleeping VM from another host, in this folder. It is taken once its machine is built.
+    Arrival(PathBuf),
     /// A new VM from the snapshot in a folder. With [`Kin`], it is first answered once it is on its
     /// networks, and then waits for one more frame.
     Copy {
@@ -148,6 +153,15 @@ pub struct Description {
     pub has_memory: bool,
     /// Its name, if it is a VM that is running.
     pub running: Option<String>,
+}
+
+/// Something that is to go to the store, or come from it.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Transfer {
+    pub kind: StoredKind,
+    /// Its name on this host, and in the store.
+    pub local: String,
+    pub stored: String,
 }
 
 /// A volume to copy.
@@ -302,6 +316,64 @@ pub enum Call {
     TryJail,
     /// Deletes the cached snapshots of one image, or all cached snapshots and code disks.
     ClearCache(Option<Digest>),
+    Push {
+        what: Transfer,
+        luggage: String,
+        replace: bool,
+    },
+    Pull {
+        what: Transfer,
+        lazy: bool,
+    },
+    Stored(Option<StoredKind>),
+    FindStored(StoredKind, String),
+    RemoveStored {
+        kind: StoredKind,
+        name: String,
+        force: bool,
+    },
+    PruneStore(Option<Duration>),
+    Stow {
+        vm: String,
+        luggage: String,
+    },
+    Recall {
+        id: String,
+        tools: Tools,
+    },
+    Revoke {
+        id: String,
+        turn: String,
+    },
+    Renew(String),
+    Lease {
+        vm: String,
+        period: Duration,
+    },
+    Offer(String),
+    /// Answered with a [`Ticket`]. The socket then carries the VM.
+    Arrive {
+        offer: Box<Offer>,
+        tools: Tools,
+    },
+    /// Answered with nothing. The VM then comes as a process's output would, and the target's
+    /// answers are to be sent back.
+    Depart {
+        offered: Box<crate::Record>,
+        departure: Departure,
+    },
+    Departure(String),
+    /// Answered with whether the VM has been taken.
+    Settle {
+        ticket: Ticket,
+        wake: Option<String>,
+    },
+    Conclude {
+        vm: String,
+        ticket: Ticket,
+        taken: bool,
+    },
+    Forget(Ticket),
 }
 
 /// What copies are made of.
@@ -329,6 +401,15 @@ pub enum Order {
     Resume,
     /// Answered like [`Self::Wait`].
     Sleep,
+    /// A [`Self::Sleep`] that merges no layers, since another host has them.
+    Leave,
+    /// Seals some more of what has changed. Answered with the layers that it has linked into the
+    /// folder, once that is all.
+    Shed {
+        folder: Handle,
+        path: PathBuf,
+    },
+    EnforceLease,
     /// Joins the socket to the workload. It has no answer.
     Attach(Handle),
     /// Joins the socket to the agent. It has no answer.

@@ -9,9 +9,12 @@ mod fork;
 mod group;
 mod guard;
 mod images;
+mod migrate;
 mod network;
 mod relay;
+mod remote_disks;
 mod stdout;
+mod store;
 mod volumes;
 mod watch;
 mod workshop;
@@ -45,6 +48,7 @@ use crate::{roles, service};
 pub use self::copy::CopyFiles;
 pub use self::files::FileAt;
 pub use self::guard::{Guard, Need, Ticket};
+pub use self::migrate::{Destination, is_missing};
 pub use self::relay::{Access, Request};
 pub use self::stdout::Stdout;
 pub use self::watch::Watch;
@@ -85,6 +89,7 @@ impl Engine {
             state: host.state().into(),
             images: host.images().into(),
             outside: host.outside(),
+            tenancy: host.tenancy().clone(),
             build,
         })
     }
@@ -104,6 +109,9 @@ impl Engine {
                 let socket = host.spawn(roles::KEEPER)?;
                 frame::send(&socket, &Launch { place: Self::place(host)?, tools, subject, attach })
                     .map(|()| socket)?
+            }
+            Kind::Image(id) => {
+                migrate::receive_image(firesteel_image::Store::open(host.tenancy().images())?, id)?
             }
             Kind::Call(call) => {
                 let socket = host.call(roles::SERVICE, service::serve)?;
@@ -143,12 +151,15 @@ impl Engine {
     }
 
     fn tools(&self, spec: &VmSpec) -> Result<Tools> {
+        self.tools_with(spec.kernel.as_deref())
+    }
+
+    fn tools_with(&self, kernel: Option<&Path>) -> Result<Tools> {
         let Way::Here(host) = &self.way else { return Ok(Tools::none()) };
-        if let (Some(guard), Some(path)) = (&self.guard, &spec.kernel) {
+        if let (Some(guard), Some(path)) = (&self.guard, kernel) {
             guard.check_path(path, false)?;
         }
-        let Kernel { path, id } =
-            spec.kernel.as_deref().map_or_else(kernel::ensure, Kernel::from_path)?;
+        let Kernel { path, id } = kernel.map_or_else(kernel::ensure, Kernel::from_path)?;
         Ok(Tools { kernel: Some(KernelRef { path: host.expose(&path, &id)?, id }) })
     }
 

@@ -14,18 +14,22 @@ use firesteel_proto::ByteSize;
 use firesteel_proto::agent::{self, Failure, Output, Request, Root};
 use firesteel_proto::channel::Handle;
 use firesteel_proto::frame::{self, Inbox};
-use firesteel_proto::vmm::{Command, Device, Extent, Machine, Origin, Report, Save, Shape, Size};
+use firesteel_proto::vmm::{
+    Command, Device, Extent, Machine, NewLayer, Origin, Report, Save, Shape, Size,
+};
 use firesteel_proto::vmm::{DISK_SLOTS, STACK_SLOT, TAP_SLOT, Tops};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::fs::{MemfdFlags, memfd_create};
 
 use crate::calls::KernelRef;
+use crate::calls::Place;
 use crate::custody::Custody;
 use crate::folder::Folder;
 use crate::layers::{self, FileName, Memory};
 use crate::mounts::shelf::Bay;
 use crate::network::Cards;
 use crate::spec::{Rates, VmSpec};
+use crate::storage::supply;
 use crate::vmm::{Vmm, printable};
 
 /// Which slot holds what. Every snapshot has this frozen into it.
@@ -81,6 +85,8 @@ pub struct RootDevices<'a> {
     pub durable: bool,
     pub cards: Cards,
     pub attached: Vec<(u8, Device)>,
+    /// If any of the layers can be hollow.
+    pub place: Option<&'a Place>,
 }
 
 impl RootDevices<'_> {
@@ -148,7 +154,7 @@ impl Guest {
         let (size, listener) =
             (Size { vcpus: shape.vcpus, ..Size::default() }, (agent::PORT, Handle::new(far)));
         let mut guest = Self::start(custody, (shape, size), origin, Some(listener), root)?;
-        guest.wait_until_readable(&ready, Instant::now() + PATIENCE)?;
+        guest.wait_until_readable(&ready, Instant::now(), PATIENCE)?;
         ensure!(ready.read(&mut [0])? == 0, "the guest's agent is not firesteel's");
         Ok(guest)
     }
@@ -171,6 +177,7 @@ impl Guest {
             state,
             memory: layers::open_sealed(folder, &memory.layers)?,
             new_generation: is_blank,
+            paging: None,
         };
         Self::start(custody, (memory.shape, memory.size), origin, None, root)
     }
@@ -178,7 +185,7 @@ impl Guest {
     fn start(
         custody: Custody,
         (shape, size): (Shape, Size),
-        origin: Origin,
+        mut origin: Origin,
         listener: Option<(u32, Handle)>,
         root: Option<RootDevices<'_>>,
     ) -> Result<Self> {
@@ -186,7 +193,11 @@ impl Guest {
         let kvm = fs_err::OpenOptions::new().read(true).write(true).open("/dev/kvm")?;
         let mut devices = vec![(VSOCK, Device::Vsock { listener }), (RNG, Device::Rng)];
         let cards = root.as_ref().map_or(Cards::default(), |root| root.cards);
+        let place = root.as_ref().and_then(|root| root.place);
         devices.extend(root.map(RootDevices::open).transpose()?.into_iter().flatten());
+        if let Some(place) = place {
+            supply::arrange(place, &vmm, &mut origin, &mut devices)?;
+        }
         let slots = devices.iter().map(|(slot, _)| *slot);
         let disks = slots.filter(|slot| *slot == DISK || DISK_SLOTS.contains(slot)).collect();
         let kvm = Handle::new(File::from(kvm));
@@ -204,12 +215,17 @@ impl Guest {
         })
     }
 
-    pub fn wait_until_readable(&mut self, socket: &UnixStream, deadline: Instant) -> Result<()> {
+    pub fn wait_until_readable(
+        &mut self,
+        socket: &UnixStream,
+        since: Instant,
+        patience: Duration,
+    ) -> Result<()> {
         loop {
             let mut fds =
                 [PollFd::new(&self.vmm, PollFlags::IN), PollFd::new(socket, PollFlags::IN)];
-            let left = deadline.saturating_duration_since(Instant::now());
-            ensure!(!left.is_zero(), "the guest did not answer in {} s", PATIENCE.as_secs());
+            let left = self.vmm.deadline(since, patience).saturating_duration_since(Instant::now());
+            ensure!(!left.is_zero(), "the guest did not answer in {} s", patience.as_secs());
             rustix::io::retry_on_intr(|| poll(&mut fds, left.try_into().ok().as_ref()))?;
             match fds.map(|fd| !fd.revents().is_empty()) {
                 [true, _] => drop(self.vmm.receive()?),
@@ -225,9 +241,9 @@ impl Guest {
         self.vmm.connect(agent::PORT, Handle::new(far))?;
         socket.set_write_timeout(Some(PATIENCE))?;
         frame::send(&socket, request).context("cannot reach the guest's agent")?;
-        let (mut inbox, deadline) = (Inbox::default(), Instant::now() + PATIENCE);
+        let (mut inbox, since) = (Inbox::default(), Instant::now());
         while !inbox.has_message()? {
-            self.wait_until_readable(&socket, deadline)?;
+            self.wait_until_readable(&socket, since, PATIENCE)?;
             if !matches!(inbox.fill(&socket), Ok(1..)) {
                 return Err(self.vmm.explain_silence());
             }
@@ -283,7 +299,7 @@ impl Guest {
         }
         let (socket, far) = UnixStream::pair()?;
         self.vmm.send(&Command::Drain(Handle::new(far)))?;
-        self.wait_until_readable(&socket, Instant::now() + AGENT_GRACE)
+        self.wait_until_readable(&socket, Instant::now(), AGENT_GRACE)
     }
 
     /// Has the agent mount the root filesystem, and bring up the network cards.
@@ -301,26 +317,47 @@ impl Guest {
         folder: &Folder,
         last: Option<&Memory>,
         tops: Vec<Tops>,
-        most_runs: usize,
+        (most_runs, merges): (usize, bool),
     ) -> Result<(Memory, Vec<u8>)> {
+        let (stack, layer) = self.new_layer(folder, last, most_runs, merges)?;
+        let (machine, state) = layers::create_machine_file(folder)?;
+        let sealed = self.seal(&Command::Save(Save { state: Handle::new(state), layer, tops }))?;
+        Ok((self.memory(machine, stack), sealed))
+    }
+
+    /// A file for the RAM that has changed since `last`, and the stack that it will be the top of.
+    /// Unless it `merges`, that may get deeper than it should stay.
+    pub fn new_layer(
+        &self,
+        folder: &Folder,
+        last: Option<&Memory>,
+        most_runs: usize,
+        merges: bool,
+    ) -> Result<(Vec<FileName>, NewLayer)> {
         let below = last.map_or(&[][..], |memory| &memory.layers);
-        let keep = layers::layers_to_keep(folder, below)?;
-        let ((layer, memory), (machine, state)) =
-            (layers::create_file(folder)?, layers::create_machine_file(folder)?);
-        let save = Save {
+        let keep = if merges { layers::layers_to_keep(folder, below)? } else { below.len() };
+        let (name, file) = layers::create_file(folder)?;
+        let layer = NewLayer {
             pagemap: Handle::new(self.vmm.process.pagemap()?),
-            state: Handle::new(state),
-            memory: Handle::new(memory),
-            saved_memory: Handle::new(folder.read_file(&layer)?),
+            memory: Handle::new(file),
+            saved_memory: Handle::new(folder.read_file(&name)?),
             keep,
             most_runs,
-            tops,
         };
-        let sealed = self.seal(&Command::Save(save))?;
-        let layers = [&below[..keep], &[layer]].concat();
+        Ok(([&below[..keep], &[name]].concat(), layer))
+    }
+
+    pub fn memory(&self, machine: FileName, layers: Vec<FileName>) -> Memory {
         let (shape, agent, image_format) = (self.shape, agent::VERSION, firesteel_image::FORMAT);
-        let (size, resolved) = (self.size, Vec::new());
-        Ok((Memory { shape, size, agent, image_format, machine, layers, resolved }, sealed))
+        Memory {
+            shape,
+            size: self.size,
+            agent,
+            image_format,
+            machine,
+            layers,
+            resolved: Vec::new(),
+        }
     }
 
     /// Gives the slots of the disks that `command` has sealed.

@@ -39,7 +39,7 @@ impl Route {
 
 pub struct Ignition<'a> {
     state: &'a State,
-    build: &'a str,
+    place: &'a Place,
     tools: &'a Tools,
     spec: VmSpec,
     image: ImageDevice,
@@ -56,7 +56,7 @@ impl<'a> Ignition<'a> {
     ) -> Result<Self> {
         let image = ImageDevice::read(&place.images, &spec.image.id);
         let image = image.with_context(|| format!("cannot find the image {}", spec.image.name))?;
-        Ok(Self { state, build: &place.build, tools, spec: spec.clone(), image, route })
+        Ok(Self { state, place, tools, spec: spec.clone(), image, route })
     }
 
     fn kernel(&self) -> Result<&KernelRef> {
@@ -64,7 +64,7 @@ impl<'a> Ignition<'a> {
     }
 
     fn cache(&self) -> Result<Cache<'_>> {
-        Ok(Cache::new(self.state, self.build, self.kernel()?, &self.image, &self.spec))
+        Ok(Cache::new(self.state, &self.place.build, self.kernel()?, &self.image, &self.spec))
     }
 
     /// Starts the machine with its root mounted, and brings `layers` up to date. Its disk's flushes
@@ -102,6 +102,7 @@ impl<'a> Ignition<'a> {
             durable,
             cards: self.spec.network.mode.cards(),
             attached,
+            place: Some(self.place),
         });
         let custody = Custody::new(self.spec.jailer, folder)?;
         let mut guest = match &layers.memory {

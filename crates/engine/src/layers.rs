@@ -39,6 +39,12 @@ impl TryFrom<String> for FileName {
     }
 }
 
+impl FileName {
+    pub fn is_machine(&self) -> bool {
+        self.0.ends_with(MACHINE)
+    }
+}
+
 impl std::ops::Deref for FileName {
     type Target = str;
 
@@ -92,6 +98,14 @@ impl Layers {
             self.memory.iter().flat_map(|memory| memory.layers.iter().chain([&memory.machine]));
         let volumes = self.volumes.iter().flat_map(|pile| &pile.files);
         memory.chain(&self.disk).chain(self.code.iter().map(|bay| &bay.file)).chain(volumes)
+    }
+
+    /// RAM, the VM's own disk, each code disk and each volume, where they have any layers.
+    pub fn stacks(&self) -> impl Iterator<Item = &[FileName]> {
+        let memory = self.memory.iter().map(|memory| &memory.layers[..]);
+        let code = self.code.iter().map(|bay| std::slice::from_ref(&bay.file));
+        let volumes = self.volumes.iter().map(|pile| &pile.files[..]);
+        memory.chain([&self.disk[..]]).chain(code).chain(volumes).filter(|it| !it.is_empty())
     }
 
     pub fn saved_memory(&self) -> Result<&Memory> {
@@ -171,7 +185,7 @@ pub fn add_top(folder: &Folder, disk: &mut Vec<FileName>) -> Result<()> {
 pub fn device(folder: &Folder, disk: &[FileName], size: ByteSize, durable: bool) -> Result<Device> {
     let (top, below) = disk.split_last().context("the VM has no disk")?;
     let top = Handle::new(open_top(folder, top)?);
-    Ok(Device::Block { size, below: open_sealed(folder, below)?, top, durable })
+    Ok(Device::Block { size, below: open_sealed(folder, below)?, top, durable, supplier: None })
 }
 
 pub fn open_sealed(folder: &Folder, names: &[FileName]) -> Result<Vec<Handle>> {
@@ -184,8 +198,12 @@ pub fn create_file(folder: &Folder) -> Result<(FileName, File)> {
     folder.create_file(&name).map(|file| (name, file))
 }
 
+pub fn new_machine_name() -> FileName {
+    FileName(random_hex(24) + MACHINE)
+}
+
 pub fn create_machine_file(folder: &Folder) -> Result<(FileName, File)> {
-    let name = FileName(random_hex(24) + MACHINE);
+    let name = new_machine_name();
     folder.create_file(&name).map(|file| (name, file))
 }
 

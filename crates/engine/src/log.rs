@@ -16,8 +16,8 @@ use crate::folder::{Folder, if_found};
 use crate::session::Stream;
 
 const HEADER: &[u8] = b"firesteel-log 1\n";
-const CURRENT: &str = "log";
-const PREVIOUS: &str = "log.previous";
+pub const CURRENT: &str = "log";
+pub const PREVIOUS: &str = "log.previous";
 /// So a log holds between this much and twice this much of the latest output.
 const FILE_SIZE: u64 = 8 << 20;
 

@@ -25,6 +25,7 @@ pub enum Errand {
     Gateway,
     Shares(Setup),
     Drive(Drive),
+    Store(firesteel_host::Tenancy),
 }
 
 pub fn call(outside: &Outside, errand: &Errand) -> Result<UnixStream> {
@@ -40,6 +41,7 @@ pub fn serve(socket: UnixStream) -> Result<()> {
     match link.wait()? {
         Errand::Gateway => firesteel_net::gateway::serve(link),
         Errand::Shares(setup) => serve_shares(setup, link.socket),
+        Errand::Store(tenancy) => crate::storage::depot::serve(&tenancy, &link.socket),
         Errand::Drive(drive) => serve_drive(&drive, &link.socket),
     }
 }

@@ -10,7 +10,8 @@ use serde::{Deserialize, Serialize};
 use crate::calls::{KernelRef, Tools};
 use crate::care::{Health, Restart, Restarts};
 use crate::folder::Document;
-use crate::layers::Layers;
+use crate::layers::{FileName, Layers};
+use crate::network::NetMode;
 use crate::network::Reach;
 use crate::spec::VmSpec;
 use crate::state::random_hex;
@@ -61,8 +62,24 @@ pub struct Record {
     /// For a restart that no client has asked for.
     #[serde(default)]
     pub(crate) kernel: Option<KernelRef>,
+    /// What came with it from another host, for whoever looks after it here.
+    #[serde(default)]
+    pub luggage: Option<String>,
+    /// They are found anew at each look, and mean nothing in the file.
+    #[serde(default)]
+    pub remarks: Remarks,
     pub(crate) machine_id: String,
     pub(crate) layers: Layers,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Remarks {
+    /// Why it is paused, if nobody has asked for that.
+    pub held: Option<String>,
+    /// The server that may have taken it.
+    pub moving_to: Option<String>,
+    /// Whether it is asleep in the store too, where any host can wake it.
+    pub is_stowed: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -150,6 +167,8 @@ impl Record {
             health: None,
             restarts: Restarts::default(),
             kernel: None,
+            luggage: None,
+            remarks: Remarks::default(),
             machine_id,
             layers: Layers::default(),
         }
@@ -226,6 +245,46 @@ impl Record {
         self.started.get_or_insert(self.since);
         self.health = self.spec.health.as_ref().map(|_| self.health.clone().unwrap_or_default());
         self.kernel = tools.kernel.clone().filter(|_| self.spec.restart != Restart::No);
+    }
+
+    /// Refuses a VM that has something of this host's.
+    pub(crate) fn check_movable(&self) -> anyhow::Result<()> {
+        let VmSpec { mounts, network, kernel, .. } = &self.spec;
+        let ties = [
+            (!mounts.shares.is_empty() || !mounts.remotes.is_empty(), "a shared folder"),
+            (!mounts.drives.is_empty(), "a drive"),
+            (!network.networks.is_empty(), "a private network"),
+            (matches!(network.mode, NetMode::Own(_)), "a TAP device of yours"),
+            (network.vsock.is_some(), "a socket on the host"),
+            (kernel.is_some(), "a kernel of its own"),
+        ];
+        ties.into_iter().find(|tie| tie.0).map_or(Ok(()), |(_, what)| Err(self.tied_by(what)))
+    }
+
+    fn tied_by(&self, what: &str) -> anyhow::Error {
+        let name = self.name();
+        FailureKind::WrongState
+            .saying(format_args!("the VM {name} has {what}, and so cannot leave this host"))
+            .into()
+    }
+
+    /// A named volume can move with its VM, but cannot be wherever that wakes.
+    pub fn check_stowable(&self) -> anyhow::Result<()> {
+        let has_volume = self.spec.mounts.volumes.iter().any(|it| it.name.is_some());
+        if has_volume { Err(self.tied_by("a named volume")) } else { self.check_movable() }
+    }
+
+    /// With these sealed layers, and nothing that holds only on this host.
+    pub(crate) fn for_elsewhere(&self, layers: Layers) -> Self {
+        let (reach, kernel, luggage, remarks) = Default::default();
+        let mut restarts = self.restarts.clone();
+        restarts.due = None;
+        Self { layers, reach, kernel, luggage, remarks, restarts, ..self.clone() }
+    }
+
+    /// Its layers, less each disk's last two, which may be a top and a spare.
+    pub(crate) fn surely_sealed(&self) -> Vec<FileName> {
+        self.layers.sealed().sealed().all().cloned().collect()
     }
 
     /// Whether it is running, or will be again without being asked.

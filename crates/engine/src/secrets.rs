@@ -7,15 +7,15 @@ use anyhow::{Result, ensure};
 use firesteel_proto::agent::FailureKind::Invalid;
 use serde::{Deserialize, Serialize};
 
+use crate::calls::Place;
 use crate::folder::{Document, Folder, if_found};
-use crate::state::State;
 use crate::vm::Vm;
 
 const MOST_BYTES: usize = 100 << 10;
 /// To hide a shorter one would only garble the output.
 const SHORTEST: usize = 4;
 
-#[derive(Default, Serialize, Deserialize)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Secrets {
     pub values: BTreeMap<String, String>,
 }
@@ -64,13 +64,14 @@ impl Secrets {
 }
 
 pub fn change(
-    state: &State,
+    place: &Place,
     vm: &str,
     changes: BTreeMap<String, Option<String>>,
 ) -> Result<Vec<String>> {
-    let folder = Vm::claim(state, vm)?.folder;
-    let mut secrets = Secrets::of(&folder)?;
+    let vm = Vm::claim(&place.state(), vm)?;
+    let (folder, mut secrets) = (&vm.folder, Secrets::of(&vm.folder)?);
     if !changes.is_empty() {
+        vm.make_own(place)?;
         secrets.values.retain(|name, _| !changes.contains_key(name));
         secrets.values.extend(changes.into_iter().filter_map(|(name, value)| Some((name, value?))));
         secrets.check().and_then(|()| folder.write(&secrets, true))?;

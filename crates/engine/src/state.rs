@@ -22,12 +22,22 @@ pub enum Area {
     Cache,
     Networks,
     Volumes,
+    Hollow,
+    Moves,
     Tmp,
 }
 
 impl Area {
-    const ALL: [Self; 6] =
-        [Self::Vms, Self::Snapshots, Self::Cache, Self::Networks, Self::Volumes, Self::Tmp];
+    const ALL: [Self; 8] = [
+        Self::Vms,
+        Self::Snapshots,
+        Self::Cache,
+        Self::Networks,
+        Self::Volumes,
+        Self::Hollow,
+        Self::Moves,
+        Self::Tmp,
+    ];
 
     fn name(self) -> &'static str {
         match self {
@@ -36,6 +46,8 @@ impl Area {
             Self::Cache => "cache",
             Self::Networks => "networks",
             Self::Volumes => "volumes",
+            Self::Hollow => "hollow",
+            Self::Moves => "moves",
             Self::Tmp => "tmp",
         }
     }

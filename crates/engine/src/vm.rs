@@ -13,10 +13,15 @@ use rustix::fs::{FlockOperation, OFlags, fcntl_lock};
 use rustix::process::{Flock, FlockType, Pid, PidfdFlags, Signal};
 use rustix::process::{fcntl_getlk, pidfd_open, pidfd_send_signal};
 
+use crate::calls::Place;
 use crate::folder::{Document, Folder, if_found};
+use crate::migration::Departure;
+use crate::record::Remarks;
 use crate::record::{Ending, KILLED, Record, Status};
 use crate::spec::check_name;
 use crate::state::{Area, Draft, State};
+use crate::storage::stowage::{self, Stowage};
+use crate::{brake, lease};
 
 const ALIVE: &str = "alive";
 const CONTROL: &str = "control";
@@ -38,7 +43,7 @@ impl Presence {
     pub fn take(folder: &Folder) -> Result<Self> {
         let lock = folder.open_file(ALIVE, OFlags::RDWR | OFlags::CREATE)?;
         fcntl_lock(&lock, FlockOperation::NonBlockingLockExclusive).context("the VM is running")?;
-        folder.remove_file(CONTROL)?;
+        [CONTROL, brake::FILE, lease::DEADLINE].iter().try_for_each(|it| folder.remove_file(it))?;
         let control = UnixListener::bind(folder.short_path(CONTROL));
         Ok(Self { _lock: lock, control: control.context("cannot create the VM's control socket")? })
     }
@@ -61,9 +66,7 @@ impl Vm {
                 Err(refused) => (draft, _) = (refused, Self::open(state, name)?),
             }
         }
-        bail!(Taken.saying(format_args!(
-            "a VM named {name} exists; remove it with `firesteel rm {name}`, or choose another name"
-        )))
+        Err(taken(name))
     }
 
     /// The VM with this folder name, as it really is now.
@@ -85,11 +88,30 @@ impl Vm {
         };
         let vm = Self { folder, record };
         if !vm.record.is_live() || vm.keeper()?.is_some() {
-            return Ok(Some(vm));
+            return vm.with_remarks().map(Some);
         }
         let vm = vm.lock(state)?;
         vm.iter().try_for_each(Self::unlock)?;
-        Ok(vm)
+        vm.map(Self::with_remarks).transpose()
+    }
+
+    fn with_remarks(mut self) -> Result<Self> {
+        let (folder, is_live) = (&self.folder, self.record.is_live());
+        self.record.remarks = Remarks {
+            held: if is_live { brake::reason_in(folder)? } else { None },
+            moving_to: Departure::of(folder)?.map(|it| it.url),
+            is_stowed: !is_live && Stowage::of(folder)?.is_some_and(|it| it.is_released()),
+        };
+        if self.record.remarks.held.is_some() {
+            self.record.status = Status::Paused;
+        }
+        Ok(self)
+    }
+
+    /// Makes sure that no other host has, or can come to have, a locked VM that is to run or change.
+    pub fn make_own(&self, place: &Place) -> Result<()> {
+        Departure::check_none(self)?;
+        if self.record.is_live() { Ok(()) } else { stowage::claim(place, self) }
     }
 
     /// Waits until nobody else is changing the VM, and settles what a crash has left untrue.
@@ -196,6 +218,14 @@ pub fn kill_keeper(folder: &Folder) -> Result<()> {
 fn is_blank(folder: &Folder) -> Result<bool> {
     let text = if_found(folder.read_file(Record::FILE))?.map(std::io::read_to_string);
     Ok(text.is_none_or(|text| text.is_ok_and(|text| text.bytes().all(|byte| byte == 0))))
+}
+
+pub fn taken(name: &str) -> anyhow::Error {
+    Taken
+        .saying(format_args!(
+            "a VM named {name} exists; remove it with `firesteel rm {name}`, or choose another name"
+        ))
+        .into()
 }
 
 pub fn missing(name: &str) -> anyhow::Error {

@@ -1,9 +1,11 @@
 //! The keeper's hold on its VMM process. Nothing that the VMM says is trusted.
 
+use std::cell::OnceCell;
 use std::io::ErrorKind;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::net::UnixStream;
-use std::time::Duration;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, bail};
 use firesteel_jail::{Limits, Prisoner};
@@ -12,6 +14,8 @@ use firesteel_proto::vmm::{Command, Report};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use serde::Serialize;
 
+use crate::brake::Brake;
+use crate::folder::Folder;
 use crate::roles;
 
 /// Long enough to write out all the RAM of the largest VM.
@@ -29,6 +33,8 @@ pub struct Vmm {
     pub memory_in_use: bool,
     /// How many more reports it may send. Each message to it earns one.
     allowance: u64,
+    /// Few VMs ever need one.
+    brake: OnceCell<Arc<Brake>>,
 }
 
 impl Vmm {
@@ -42,7 +48,32 @@ impl Vmm {
             disk_error: None,
             memory_in_use: false,
             allowance: UNASKED_REPORTS,
+            brake: OnceCell::new(),
         })
+    }
+
+    pub fn brake(&self) -> Result<Arc<Brake>> {
+        let new = Brake::new(self.process.pidfd()?);
+        Ok(self.brake.get_or_init(|| new.into()).clone())
+    }
+
+    /// For a VM whose start is over.
+    pub fn arm_brake(&self, folder: &Folder) -> Result<()> {
+        if let Some(brake) = self.brake.get() {
+            brake.arm(Folder::open(folder.short_path("."))?);
+        }
+        Ok(())
+    }
+
+    /// Why it is being held still, if it is.
+    pub fn held(&self) -> Option<String> {
+        self.brake.get()?.reason()
+    }
+
+    /// When `patience` with the guest runs out. The time up to its last hold does not count.
+    pub fn deadline(&self, since: Instant, patience: Duration) -> Instant {
+        self.brake.get().and_then(|it| it.last_held()).map_or(since, |held| held.max(since))
+            + patience
     }
 
     pub fn send(&mut self, message: &impl Serialize) -> Result<()> {
@@ -91,9 +122,13 @@ impl Vmm {
                     .contains(&error.kind()) =>
             {
                 self.kill();
+                self.held().map_or(Ok(()), |reason| Err(anyhow!(reason)))?;
                 let ended = format!("the VMM ended unexpectedly ({})", self.process.wait()?);
                 let words = printable(&self.process.last_words());
                 bail!(if words.is_empty() { ended } else { format!("{ended}: {words}") });
+            }
+            Err(error) if error.kind() == ErrorKind::WouldBlock && self.held().is_some() => {
+                self.allowance += 1
             }
             Err(error) => return Err(anyhow!(error).context("the VMM does not answer")),
         }

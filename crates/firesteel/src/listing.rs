@@ -61,7 +61,7 @@ pub fn print_lines(lines: impl Iterator<Item = impl std::fmt::Display>) -> Resul
     print(&String::from_iter(lines.map(|line| format!("{line}\n"))))
 }
 
-fn time(time: SystemTime) -> String {
+pub fn time(time: SystemTime) -> String {
     humantime::format_rfc3339_millis(time).to_string()
 }
 
@@ -91,6 +91,9 @@ pub fn vm(vm: &Record) -> Value {
         "created": time(vm.created),
         "status": vm.status.name(),
         "since": time(vm.since),
+        "paused_because": vm.remarks.held,
+        "moving_to": vm.remarks.moving_to,
+        "in_store": vm.remarks.is_stowed,
         "exit": if let Status::Stopped(ending) = &vm.status { Some(ending) } else { None },
         "health": vm.health.as_ref().map(Health::name),
         "restarts": vm.restarts.count,

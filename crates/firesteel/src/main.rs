@@ -23,6 +23,7 @@ mod stdio;
 mod storage_flags;
 mod table;
 mod target;
+mod transfer_flags;
 mod vm_flags;
 
 use std::env;

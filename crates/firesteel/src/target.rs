@@ -21,7 +21,7 @@ pub struct TargetFlags {
     tenant: Option<String>,
 }
 
-fn setting(name: &str) -> Option<String> {
+pub fn setting(name: &str) -> Option<String> {
     env::var(name).ok().filter(|value| !value.is_empty())
 }
 

@@ -65,7 +65,10 @@ fn set_up(mode: Mode) -> Result<&'static str> {
     fs::set_permissions("/dev/net/tun", Permissions::from_mode(0o666))?;
     // A jail cannot pivot out of the initramfs, so even a machine with no image needs a new root.
     match mode {
-        Mode::Home => mount("tmpfs", ROOT, "tmpfs", MountFlags::empty(), c"mode=755")?,
+        Mode::Home => {
+            fs::set_permissions("/dev/userfaultfd", Permissions::from_mode(0o666))?;
+            mount("tmpfs", ROOT, "tmpfs", MountFlags::empty(), c"mode=755")?
+        }
         Mode::Once => share(ROOT)?,
     }
     for path in ["/dev", "/proc", "/sys"] {

@@ -13,4 +13,4 @@ mod seam;
 pub use folders::{LOCAL_TENANT, cache, home, tenant_folder};
 pub use initramfs::{INITRAMFS_ID, initramfs};
 pub use native::{reap, spawn_here, spawn_with};
-pub use seam::{Host, Outside};
+pub use seam::{Host, Outside, Tenancy};

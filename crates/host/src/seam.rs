@@ -23,7 +23,25 @@ pub(crate) const EMULATE: &str = "FIRESTEEL_EMULATE";
 pub struct Host {
     state: PathBuf,
     images: PathBuf,
+    tenancy: Tenancy,
     emulated: Option<Client>,
+}
+
+/// Whose the VMs are, as this machine sees it.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Tenancy {
+    pub home: PathBuf,
+    pub tenant: String,
+}
+
+impl Tenancy {
+    fn local(home: PathBuf) -> Self {
+        Self { home, tenant: crate::LOCAL_TENANT.into() }
+    }
+
+    pub fn images(&self) -> PathBuf {
+        tenant_folder(&self.home.join("images"), &self.tenant)
+    }
 }
 
 /// What a process or a thread does with the socket that it is started with.
@@ -68,13 +86,20 @@ impl Host {
         }
         let home = path::absolute(home)?;
         kvm::check_access()?;
-        Ok(Self { state: home.join("state"), images: home.join("images"), emulated: None })
+        let (state, images) = (home.join("state"), home.join("images"));
+        Ok(Self { state, images, tenancy: Tenancy::local(home), emulated: None })
     }
 
     /// The emulated host, whatever the CPU offers.
     pub fn emulate(home: &Path) -> Result<Self> {
         let (state, images) = (inside::STATE.into(), inside::IMAGES.into());
-        Ok(Self { state, images, emulated: Some(Client::new(path::absolute(home)?)) })
+        let home = path::absolute(home)?;
+        Ok(Self {
+            state,
+            images,
+            tenancy: Tenancy::local(home.clone()),
+            emulated: Some(Client::new(home)),
+        })
     }
 
     /// The same place, with the VMs and the images of a tenant, which no other sees.
@@ -82,6 +107,7 @@ impl Host {
         Self {
             state: tenant_folder(&self.state, name),
             images: tenant_folder(&self.images, name),
+            tenancy: Tenancy { tenant: name.into(), ..self.tenancy },
             ..self
         }
     }
@@ -92,6 +118,10 @@ impl Host {
             client.notice = print;
         }
         self
+    }
+
+    pub fn tenancy(&self) -> &Tenancy {
+        &self.tenancy
     }
 
     pub fn emulated(&self) -> bool {

@@ -122,6 +122,11 @@ impl Prisoner {
         open_pagemap(CWD, &path).with_context(|| format!("cannot open {path}"))
     }
 
+    /// By which another thread can signal it, and never a later process.
+    pub fn pidfd(&self) -> io::Result<OwnedFd> {
+        Ok(rustix::process::pidfd_open(self.pid, rustix::process::PidfdFlags::empty())?)
+    }
+
     /// Returns before it has ended.
     pub fn kill(&self) {
         if self.status.is_none() {

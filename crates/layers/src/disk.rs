@@ -6,18 +6,25 @@ use std::ops::Range;
 use std::os::unix::fs::FileExt;
 
 use crate::file::{punch, read_or_zero, write_all};
-use crate::{Layer, PAGE, Stack};
+use crate::{Layer, PAGE, Stack, Supplier};
 
 pub struct Disk {
     below: Stack,
     top: Layer,
+    supplier: Option<Supplier>,
     /// A failed sync may have dropped pages that a later sync would not write, so none may pass.
     sync_failed: bool,
 }
 
 impl Disk {
     pub fn new(below: Stack, top: Layer) -> Self {
-        Self { below, top, sync_failed: false }
+        Self { below, top, supplier: None, sync_failed: false }
+    }
+
+    /// Opens the sealed layers too, of which the lowest may be hollow if there is a `supplier`.
+    pub fn open(below: Vec<File>, top: Layer, supplier: Option<Supplier>) -> io::Result<Self> {
+        let mut disk = Self { supplier, ..Self::new(Stack::default(), top) };
+        disk.restack(below).map(|()| disk)
     }
 
     pub fn size(&self) -> u64 {
@@ -34,6 +41,8 @@ impl Disk {
         let mut fill = |part: Range<u64>, source: Option<&Layer>| {
             let mut window = window(buffers, part.start - offset..part.end - offset);
             if let Some(layer) = source {
+                let supplier = self.supplier.as_ref().filter(|_| layer.is_hollow());
+                supplier.map_or(Ok(()), |supplier| supplier.fetch(&part))?;
                 // A layer that has no index yet may end before its last page.
                 read_or_zero(layer.file(), &mut window, Layer::position(part.start))
             } else {
@@ -107,8 +116,9 @@ impl Disk {
     }
 
     /// Replaces the sealed layers with others that read the same.
-    pub fn restack(&mut self, below: Stack) {
-        self.below = below;
+    pub fn restack(&mut self, below: Vec<File>) -> io::Result<()> {
+        self.below = Stack::open_supplied(below, self.size(), self.supplier.is_some())?;
+        Ok(())
     }
 
     /// Carries on in `top`, which may be larger. The old top, which must have been synced, is from

@@ -53,9 +53,11 @@ pub fn data_runs(file: &File, end: u64) -> io::Result<Vec<Range<u64>>> {
     while let start = next_data(file, at)?
         && start < end
     {
-        at = seek(file, SeekFrom::Hole(start + crate::PAGE - 1))
-            .unwrap_or(end)
-            .next_multiple_of(crate::PAGE);
+        at = match seek(file, SeekFrom::Hole(start + crate::PAGE - 1)) {
+            // The file ends within that page.
+            Err(Errno::NXIO) => start + crate::PAGE,
+            hole => hole?.next_multiple_of(crate::PAGE),
+        };
         runs.push(start..at.min(end));
     }
     Ok(runs)

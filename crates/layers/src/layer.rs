@@ -13,10 +13,12 @@ use rangemap::RangeSet;
 use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, KnownLayout};
 
-use crate::PAGE;
+use crate::{PAGE, Tag};
 
 const MAGIC: [u8; 12] = *b"firesteel-ly";
 const VERSION: u32 = 1;
+/// In place of the version, until all of its pages have arrived.
+const HOLLOW: u32 = 1 << 31 | VERSION;
 /// A multiple of the huge page size, so that a mapping of the data can use huge pages.
 const DATA: u64 = 2 << 20;
 /// ext4's largest file, less room for the index.
@@ -28,6 +30,8 @@ struct Header {
     magic: [u8; 12],
     version: U32,
     size: U64,
+    /// Only that of a hollow layer means anything.
+    tag: Tag,
 }
 
 #[derive(FromBytes, IntoBytes, Immutable, KnownLayout)]
@@ -47,6 +51,7 @@ pub struct Layer {
     /// Owned, but not in the file's index yet.
     unlisted: RangeSet<u64>,
     index_end: u64,
+    is_hollow: bool,
 }
 
 fn damaged(reason: impl Into<String>) -> io::Error {
@@ -59,18 +64,49 @@ impl Layer {
         if !size.is_multiple_of(PAGE) || size > MAX_SIZE {
             return Err(io::Error::other(format!("a layer cannot hold {size} bytes")));
         }
-        let header = Header { magic: MAGIC, version: VERSION.into(), size: size.into() };
+        let header =
+            Header { magic: MAGIC, version: VERSION.into(), size: size.into(), tag: [0; 32] };
         file.write_all_at(header.as_bytes(), 0)?;
         Ok(Self::empty(file, size))
     }
 
     fn empty(file: File, size: u64) -> Self {
         let (owned, unlisted) = Default::default();
-        Self { file, size, owned, unlisted, index_end: DATA + size }
+        Self { file, size, owned, unlisted, index_end: DATA + size, is_hollow: false }
     }
 
     /// Opens a sealed layer, refusing one whose index is cut or damaged.
     pub fn open(file: File) -> io::Result<Self> {
+        Self::open_even_if_hollow(file)?.whole()
+    }
+
+    fn whole(self) -> io::Result<Self> {
+        if self.is_hollow { Err(damaged("the layer's pages have not arrived")) } else { Ok(self) }
+    }
+
+    pub fn is_hollow(&self) -> bool {
+        self.is_hollow
+    }
+
+    /// That of the layer in `file`, if it is hollow.
+    pub fn tag_of(file: &File) -> io::Result<Option<Tag>> {
+        let mut header = Header::new_zeroed();
+        file.read_at(header.as_mut_bytes(), 0)?;
+        Ok((header.magic == MAGIC && header.version == HOLLOW).then_some(header.tag))
+    }
+
+    /// Marks a layer as hollow, or as whole, once all that has been written to it is on the disk.
+    pub fn set_tag(file: &File, tag: Option<Tag>) -> io::Result<()> {
+        let mut header = Header::new_zeroed();
+        file.read_exact_at(header.as_mut_bytes(), 0)?;
+        header.version = tag.map_or(VERSION, |_| HOLLOW).into();
+        header.tag = tag.unwrap_or(header.tag);
+        file.sync_data()?;
+        file.write_all_at(header.as_bytes(), 0)?;
+        file.sync_data()
+    }
+
+    pub fn open_even_if_hollow(file: File) -> io::Result<Self> {
         let (layer, length) = Self::read(file)?;
         if layer.index_end != length || !layer.has_index() {
             return Err(damaged("the layer's index is cut or damaged"));
@@ -87,6 +123,7 @@ impl Layer {
             return Self::create(file, size);
         }
         let (layer, length) = Self::read(file)?;
+        let layer = layer.whole()?;
         if layer.index_end < length {
             layer.file.set_len(layer.index_end)?;
         }
@@ -101,14 +138,14 @@ impl Layer {
         if header.magic != MAGIC || !size.is_multiple_of(PAGE) || size > MAX_SIZE {
             return Err(damaged("the file is not a layer"));
         }
-        if header.version != VERSION {
+        if ![VERSION, HOLLOW].contains(&header.version.get()) {
             let found = header.version;
             return Err(damaged(format!(
                 "the layer has format {found}; a newer firesteel made it"
             )));
         }
         let length = crate::length(&file)?;
-        let mut layer = Self::empty(file, size);
+        let mut layer = Self { is_hollow: header.version == HOLLOW, ..Self::empty(file, size) };
         // A page is listed once at most, so this is the longest index that a layer can have.
         let longest = (size / PAGE + 1) * (size_of::<Batch>() + size_of::<Entry>()) as u64;
         let mut index = vec![0; length.saturating_sub(layer.index_end).min(longest) as usize];
@@ -161,12 +198,16 @@ impl Layer {
 
     /// Writes and claims whole pages that the file does not hold yet. Zero pages stay holes.
     pub fn put(&mut self, offset: u64, pages: &[u8]) -> io::Result<()> {
-        for run in crate::nonzero(pages) {
-            self.file
-                .write_all_at(&pages[run.clone()], Self::position(offset + run.start as u64))?;
-        }
+        Self::write_pages(&self.file, offset, pages)?;
         self.claim(offset..offset + pages.len() as u64);
         Ok(())
+    }
+
+    /// The same without the claim, for a layer that owns them already.
+    pub fn write_pages(file: &File, offset: u64, pages: &[u8]) -> io::Result<()> {
+        crate::nonzero(pages).try_for_each(|run| {
+            file.write_all_at(&pages[run.clone()], Self::position(offset + run.start as u64))
+        })
     }
 
     /// Lists the claimed pages in the file's index, and says whether that wrote anything.

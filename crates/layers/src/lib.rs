@@ -4,11 +4,13 @@
 
 mod disk;
 pub mod file;
+mod hollow;
 mod layer;
 mod runs;
 mod stack;
 
 pub use disk::Disk;
+pub use hollow::{CHUNK, Supplier, Tag};
 pub use layer::Layer;
 pub use rangemap::RangeSet;
 pub use runs::{bridge_gaps, join, nonzero};

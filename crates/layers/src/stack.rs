@@ -20,9 +20,21 @@ pub struct Stack {
 impl Stack {
     /// Opens sealed layers, lowest first, none of them larger than `size`.
     pub fn open(files: impl IntoIterator<Item = std::fs::File>, size: u64) -> io::Result<Self> {
+        Self::open_supplied(files, size, false)
+    }
+
+    /// The lowest may be hollow if it `has_supplier`.
+    pub fn open_supplied(
+        files: impl IntoIterator<Item = std::fs::File>,
+        size: u64,
+        has_supplier: bool,
+    ) -> io::Result<Self> {
         let mut stack = Self::default();
         for file in files {
-            let layer = Layer::open(file)?;
+            let layer = match has_supplier && stack.layers.is_empty() {
+                true => Layer::open_even_if_hollow(file)?,
+                false => Layer::open(file)?,
+            };
             if layer.size() > size {
                 return Err(io::Error::new(ErrorKind::InvalidData, "a layer has the wrong size"));
             }

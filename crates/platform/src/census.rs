@@ -113,7 +113,7 @@ impl Tenant {
 
     pub fn set_lifetime(&self, sandbox: &Sandbox, lifetime: Lifetime) -> Result<()> {
         let note = Note::new(lifetime, lock(&sandbox.note).replay.clone());
-        self.notes.put(&sandbox.id, &note).map(|()| *lock(&sandbox.note) = note)
+        self.space.notes.put(&sandbox.id, &note).map(|()| *lock(&sandbox.note) = note)
     }
 
     pub(crate) fn is_census_due(&self) -> Result<bool> {
@@ -134,7 +134,8 @@ impl Tenant {
             (census.gone, census.taken) = (BTreeSet::new(), Some(Instant::now()));
         }
         // A note is written after its VM has been made, so one of these that has no VM never will.
-        let (began, notes, mut unborn) = (Instant::now(), self.notes.names()?, births.marks()?);
+        let (began, notes, mut unborn) =
+            (Instant::now(), self.space.notes.names()?, births.marks()?);
         let vms = engine.list()?;
         unborn.extend(births.marks()?);
         let ids = BTreeSet::from_iter(vms.iter().map(|vm| vm.id.as_str()));
@@ -150,11 +151,10 @@ impl Tenant {
                 match census.by_id.get(id) {
                     Some(known) => self.update(known, vm.clone(), began),
                     None if is_unborn || self.is_transient || census.gone.contains(id) => {}
-                    // A power cut may have left its note empty. It then stays for good.
                     None => drop(self.enrol(
                         &mut census,
                         vm.clone(),
-                        self.notes.get(id).ok().flatten().unwrap_or_default(),
+                        self.space.note_of(vm).unwrap_or_default(),
                     )),
                 }
             }
@@ -162,7 +162,7 @@ impl Tenant {
         notes
             .iter()
             .filter(|id| !ids.contains(id.as_str()))
-            .try_for_each(|id| self.notes.remove(id).map(drop))?;
+            .try_for_each(|id| self.space.notes.remove(id).map(drop))?;
         births.sweep(engine, &vms)
     }
 

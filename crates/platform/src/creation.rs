@@ -225,7 +225,7 @@ impl Caller {
         for record in
             newborn.records.iter().filter(|_| note != Note::default() && !tenant.is_transient)
         {
-            tenant.notes.put_quickly(record.id.as_str(), &note)?;
+            tenant.space.notes.put_quickly(record.id.as_str(), &note)?;
         }
         let mut census = lock(&tenant.census);
         let unclaimed = match tenant.is_transient {

@@ -20,6 +20,7 @@ mod space;
 mod templates;
 mod tenant;
 mod tokens;
+mod travel;
 mod warm;
 mod wishes;
 
@@ -45,6 +46,7 @@ pub use crate::code::{
     Cell, Code, CodeError, CodeEvent, CodeResult, CodeSession, Language, timeout,
 };
 pub use crate::creation::Newborn;
+pub use crate::drawer::create as create_folder;
 pub use crate::events::{Event, Events};
 pub use crate::grant::{Folder, Grant, Scope};
 pub use crate::pools::{Pool, PoolStatus};

@@ -8,6 +8,7 @@ use firesteel_host::tenant_folder;
 
 use crate::births::Births;
 use crate::drawer::Drawer;
+use crate::sandbox::Note;
 use crate::{Pool, Template};
 
 #[derive(Clone)]
@@ -16,6 +17,7 @@ pub struct Space {
     pub(crate) births: Births,
     pub(crate) templates: Drawer<Template>,
     pub(crate) pools: Drawer<Pool>,
+    pub(crate) notes: Drawer<Note>,
 }
 
 impl Space {
@@ -29,6 +31,7 @@ impl Space {
             births: Births::within(&folder),
             templates: Drawer::within(&folder),
             pools: Drawer::within(&folder),
+            notes: Drawer::within(&folder),
         })
     }
 

@@ -1,5 +1,7 @@
 //! Templates: snapshots of a VM that has been set up and is ready, addressed by all that went into them.
 
+mod stored;
+
 use std::collections::BTreeMap;
 use std::fmt::Write;
 use std::thread;
@@ -149,7 +151,12 @@ impl Space {
                 ))
                 .into()
         };
-        self.templates.recall(name)?.ok_or_else(missing)
+        if let Some(template) = self.templates.recall(name)? {
+            return Ok(template);
+        }
+        let Some(template) = self.stored_template(name)? else { return Err(missing()) };
+        self.pull_template(&template).and_then(|()| self.templates.put(name, &template))?;
+        Ok(template)
     }
 
     /// Builds a Dockerfile that has no files to copy.
@@ -192,7 +199,9 @@ impl Space {
             Definition { image: None, dockerfile: None, ready_seconds: None, ..definition.clone() };
         let hash = Digest::of(&serde_json::to_vec(&(base.id, rest, agent::VERSION))?);
         let (snapshot, turn) = (format!("template-{}", hash.short()), store.steps().turn(&hash)?);
-        if self.engine.spec_of(Original::Snapshot(snapshot.clone())).is_err() {
+        let stored = self.stored_template(name)?.filter(|it| it.snapshot == snapshot);
+        stored.iter().try_for_each(|it| self.pull_template(it))?;
+        if !self.has_snapshot(&snapshot) {
             let image = self
                 .build_text(store, &definition.steps(&base)?, options, observer)
                 .context("the set-up has failed")?;
@@ -207,7 +216,11 @@ impl Space {
             Template { name: name.into(), hash: hash.to_string(), snapshot, created, definition };
         self.templates.put(name, &template)?;
         drop((turn, hold));
-        old.iter().try_for_each(|old| self.release(store, old)).map(|()| template)
+        old.iter().try_for_each(|old| self.release(store, old))?;
+        if stored.is_none() && self.engine.has_store()? {
+            self.push_template(&template).context("it is on this host, but not in the store")?;
+        }
+        Ok(template)
     }
 
     fn save_when_ready(
@@ -278,6 +291,9 @@ impl Space {
             self.pools.get(name)?.is_none(),
             WrongState.saying(format_args!("the template {name} has a pool; remove that first"))
         );
+        if self.stored_template(name)?.is_some() {
+            self.engine.remove_stored(firesteel_engine::StoredKind::Template, name, false)?;
+        }
         self.templates.remove(name).and_then(|_| self.templates.sync())?;
         self.release(store, &template)
     }

@@ -9,8 +9,6 @@ use firesteel_host::{Host, tenant_folder};
 
 use crate::admission::Tally;
 use crate::census::Census;
-use crate::drawer::Drawer;
-use crate::sandbox::Note;
 use crate::warm::Stocks;
 use crate::{Events, Space};
 
@@ -21,7 +19,6 @@ pub struct Tenant {
     /// Its engine has no guard.
     pub(crate) space: Space,
     pub(crate) images: PathBuf,
-    pub(crate) notes: Drawer<Note>,
     pub(crate) census: Mutex<Census>,
     /// Held during a census.
     pub(crate) counting: Mutex<()>,
@@ -37,7 +34,6 @@ impl Tenant {
             name: name.into(),
             events: Events::new(),
             images: tenant_folder(&home.join("images"), name),
-            notes: Drawer::within(&tenant_folder(&crate::folder(home), name)),
             is_transient,
             census,
             counting,

@@ -135,6 +135,8 @@ pub enum Origin {
         /// Whether to change the VM generation ID, which makes Linux reseed its random generator.
         /// That is late and costly, so it is for guests that are given no entropy another way.
         new_generation: bool,
+        /// If the lowest layer is hollow: `/dev/userfaultfd`, and a socket to its supplier.
+        paging: Option<(Handle, Handle)>,
     },
     /// From a [`Dump`].
     Load {
@@ -191,6 +193,8 @@ pub enum Device {
         top: Handle,
         /// Whether the guest's flushes reach the host's disk.
         durable: bool,
+        /// A socket to that of the lowest layer, if it is hollow.
+        supplier: Option<Handle>,
     },
     /// A disk that is a file of the user's.
     Drive {
@@ -293,6 +297,10 @@ pub enum Command {
     Pause,
     Resume,
     Save(Save),
+    /// Begins a layer of the RAM that has changed, while the guest runs on. A save abandons it.
+    BeginShedding(NewLayer),
+    /// Moves a few MiB into that layer. Answered with [`Report::Sealed`] once it is final.
+    Shed,
     /// Does to one disk what a save would, and gives it `size`, which is no less than it has.
     Seal {
         tops: Tops,
@@ -353,10 +361,17 @@ pub enum Pages {
 /// Saves the machine as of one instant. It then carries on as it was, paused or running.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Save {
-    /// The VMM's own `/proc/PID/pagemap`.
-    pub pagemap: Handle,
     /// An empty file for the state of the vCPUs and devices.
     pub state: Handle,
+    pub layer: NewLayer,
+    /// For each layered disk.
+    pub tops: Vec<Tops>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct NewLayer {
+    /// The VMM's own `/proc/PID/pagemap`.
+    pub pagemap: Handle,
     /// An empty file for a layer of the RAM that changed since the last save or restore.
     pub memory: Handle,
     /// The same file, read-only. A layer that the VMM can still write has to be copied.
@@ -365,8 +380,6 @@ pub struct Save {
     pub keep: usize,
     /// The most runs that the layer may have. Clean pages are copied to join the nearest ones.
     pub most_runs: usize,
-    /// For each layered disk.
-    pub tops: Vec<Tops>,
 }
 
 /// What sealing a disk takes. They are used only if the disk has changed.

@@ -55,6 +55,7 @@ fn scope_of(method: &Method, route: &str) -> Scope {
     match (parts.next(), parts.nth(1)) {
         _ if route == "/metrics" => Scope::Metrics,
         _ if !route.starts_with("/v1/") => Scope::Run,
+        (Some("sandboxes"), Some("migrate")) => Scope::Manage,
         (Some("sandboxes"), Some(_)) => Scope::Run,
         (_, None) if is_reading => Scope::Read,
         (Some("sandboxes" | "snapshots" | "disks"), _) => Scope::Run,

@@ -120,7 +120,15 @@ impl Client {
         }
         let response = self
             .runtime
-            .block_on(self.exchange(request.body(body)?))
+            .block_on(async {
+                let answer = self.exchange(request.body(body)?);
+                // An upgrade is answered at once, unless the link has been cut.
+                if path == tunnel::PATH {
+                    tokio::time::timeout(CONNECT, answer).await?
+                } else {
+                    answer.await
+                }
+            })
             .with_context(|| format!("cannot reach {}", self.url))?;
         let status = response.status();
         if status.as_u16() >= 300 {

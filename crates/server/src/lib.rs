@@ -13,6 +13,7 @@ mod journal;
 mod listen;
 pub mod mcp;
 mod metrics;
+mod moves;
 mod preview;
 mod progress;
 mod seats;
@@ -32,6 +33,7 @@ pub use crate::api::builds::{BuildEvent, BuildRequest};
 pub use crate::api::document;
 pub use crate::client::{Client, escape};
 pub use crate::journal::complain;
+pub use crate::moves::{Moved, destination, migrate, settle};
 
 #[derive(Default)]
 pub struct Config {
@@ -45,6 +47,8 @@ pub struct Config {
     pub public_url: Option<String>,
     pub preview_domain: Option<String>,
     pub max_upload: ByteSize,
+    /// The servers to which callers may have their sandboxes sent.
+    pub peers: Vec<String>,
     /// For a caller on the socket who has no token.
     pub grant: Grant,
 }
@@ -112,5 +116,6 @@ pub fn serve(home: &Path, host: Host, config: Config, settings: Settings) -> Res
     let app = App::new(home, Platform::start(home, host, settings)?, config)?;
     let _ = std::fs::remove_dir_all(&app.scratch);
     fs_err::create_dir_all(&app.scratch)?;
+    moves::look_after(app.platform);
     block_on(listen::run(app, tls)).and(app.platform.stop())
 }

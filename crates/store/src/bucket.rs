@@ -1,6 +1,7 @@
 //! A prefix of an S3 bucket, or a folder, behind calls that block.
 
 use std::ops::Range;
+use std::path::PathBuf;
 use std::sync::{Arc, LazyLock};
 use std::time::{Duration, SystemTime};
 
@@ -11,7 +12,7 @@ use object_store::local::LocalFileSystem;
 use object_store::path::Path;
 use object_store::{
     BackoffConfig, ClientConfigKey, Error, GetOptions, ObjectMeta, ObjectStore, ObjectStoreExt,
-    PutMode, RetryConfig,
+    PutMode, RetryConfig, UpdateVersion,
 };
 use tokio::runtime::{Builder, Runtime};
 
@@ -30,6 +31,14 @@ pub struct Bucket {
     store: Arc<dyn ObjectStore>,
     prefix: Path,
     url: String,
+    /// If it is a folder.
+    root: Option<PathBuf>,
+}
+
+/// An object, and what tells it from every other that has had its key.
+pub struct Versioned {
+    pub content: Vec<u8>,
+    pub version: String,
 }
 
 pub struct Entry {
@@ -65,7 +74,13 @@ impl Bucket {
             }
             None => bail!("a store is s3://BUCKET[/PREFIX] or a folder's absolute path, not {url}"),
         };
-        Ok(Self { store, prefix: Path::parse(prefix)?, url: url.trim_end_matches('/').to_owned() })
+        let root = url.starts_with('/').then(|| url.into());
+        Ok(Self {
+            store,
+            prefix: Path::parse(prefix)?,
+            url: url.trim_end_matches('/').to_owned(),
+            root,
+        })
     }
 
     pub fn url(&self) -> &str {
@@ -75,7 +90,7 @@ impl Bucket {
     /// The part of the bucket whose keys start with `folder/`.
     pub fn within(&self, folder: &str) -> Result<Self> {
         let url = format!("{}/{folder}", self.url);
-        Ok(Self { store: self.store.clone(), prefix: self.path(folder)?, url })
+        Ok(Self { prefix: self.path(folder)?, url, ..self.clone() })
     }
 
     fn path(&self, key: &str) -> Result<Path> {
@@ -94,6 +109,10 @@ impl Bucket {
     }
 
     pub fn get(&self, key: &str) -> Result<Option<Vec<u8>>> {
+        Ok(self.get_versioned(key)?.map(|it| it.content))
+    }
+
+    pub fn get_versioned(&self, key: &str) -> Result<Option<Versioned>> {
         self.read(key, GetOptions::default())
     }
 
@@ -104,13 +123,22 @@ impl Bucket {
         part: Range<u64>,
         version: Option<String>,
     ) -> Result<Option<Vec<u8>>> {
-        self.read(key, GetOptions::new().with_range(Some(part)).with_if_match(version))
+        let options = GetOptions::new().with_range(Some(part)).with_if_match(version);
+        Ok(self.read(key, options)?.map(|it| it.content))
     }
 
-    fn read(&self, key: &str, options: GetOptions) -> Result<Option<Vec<u8>>> {
+    fn read(&self, key: &str, options: GetOptions) -> Result<Option<Versioned>> {
         self.call("read", key, async |path| match self.store.get_opts(&path, options).await {
             Err(Error::NotFound { .. } | Error::Precondition { .. }) => Ok(None),
-            found => Ok(Some(found?.bytes().await?.into())),
+            Err(error) => Err(error),
+            Ok(found) => {
+                let tag = found.meta.e_tag.clone().unwrap_or_default();
+                let content = Vec::from(found.bytes().await?);
+                // A file's tag is made of its inode, time and size, which can all come again.
+                let version =
+                    self.root.as_ref().map_or(tag, |_| blake3::hash(&content).to_string());
+                Ok(Some(Versioned { content, version }))
+            }
         })
     }
 
@@ -131,6 +159,24 @@ impl Bucket {
         self.call("write", key, async |path| {
             match self.store.put_opts(&path, content.into(), PutMode::Create.into()).await {
                 Err(Error::AlreadyExists { .. }) => Ok(false),
+                stored => stored.map(|_| true),
+            }
+        })
+    }
+
+    /// Replaces an object if it still has that `version`, and says whether it did.
+    pub fn replace(&self, key: &str, content: Vec<u8>, version: &str) -> Result<bool> {
+        if let Some(root) = &self.root {
+            // The library has no such write for folders.
+            let turn = fs_err::File::open(root)?;
+            turn.file().lock()?;
+            let is_same = self.get_versioned(key)?.is_some_and(|it| it.version == version);
+            return if is_same { self.put(key, content).map(|()| true) } else { Ok(false) };
+        }
+        let mode = PutMode::Update(UpdateVersion { e_tag: Some(version.into()), version: None });
+        self.call("write", key, async |path| {
+            match self.store.put_opts(&path, content.into(), mode.into()).await {
+                Err(Error::Precondition { .. } | Error::NotFound { .. }) => Ok(false),
                 stored => stored.map(|_| true),
             }
         })
@@ -167,11 +213,12 @@ impl Bucket {
     }
 }
 
+#[allow(deprecated, reason = "ring lacks post-quantum key exchange, but is small")]
 fn s3(variables: impl IntoIterator<Item = (String, String)>) -> AmazonS3Builder {
     // Only the first to install one succeeds.
     let _ = rustls::crypto::ring::default_provider().install_default();
     let backoff = BackoffConfig { max_backoff: Duration::from_secs(2), ..Default::default() };
-    let retry = RetryConfig { backoff, max_retries: 8, retry_timeout: Duration::from_secs(45) };
+    let retry = RetryConfig { backoff, max_retries: 8, retry_timeout: Duration::from_secs(25) };
     let client = object_store::aws::AmazonS3ConfigKey::Client;
     let builder = AmazonS3Builder::new()
         .with_retry(retry)

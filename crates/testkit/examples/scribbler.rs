@@ -8,7 +8,7 @@ use std::io::{self, Write};
 use std::net::Shutdown;
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
-use std::time::{Duration, Instant};
+use std::time::{Duration, SystemTime};
 use std::{env, thread};
 
 const SOCKET: &str = "/dev/shm/scribbler";
@@ -16,11 +16,12 @@ const PAGE: usize = 4096;
 static GAP: AtomicU64 = AtomicU64::new(0);
 
 fn watch() {
-    let mut last = Instant::now();
+    // Unlike the monotonic clock, this one is put right after a move.
+    let mut last = SystemTime::now();
     loop {
         thread::sleep(Duration::from_millis(1));
-        let before = std::mem::replace(&mut last, Instant::now());
-        GAP.fetch_max((last - before).as_micros() as u64, SeqCst);
+        let before = std::mem::replace(&mut last, SystemTime::now());
+        GAP.fetch_max(last.duration_since(before).unwrap_or_default().as_micros() as u64, SeqCst);
     }
 }
 

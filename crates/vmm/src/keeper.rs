@@ -125,6 +125,8 @@ pub fn serve(socket: &UnixStream) -> Result<()> {
             // Without a balloon the guest only keeps its memory.
             Ok(Command::AddBalloon) => drop(machine.add_balloon()),
             Ok(Command::GuestMemory(socket)) => machine.tell_guest_memory(socket.into_fd().into()),
+            Ok(Command::BeginShedding(layer)) => reporter.answer(machine.begin_shedding(layer)),
+            Ok(Command::Shed) => reporter.answer(machine.shed()),
             Ok(Command::Save(save)) => reporter.answer(machine.save(save)),
             Err(error) if error.kind() == ErrorKind::UnexpectedEof => return Ok(()),
             Err(error) => return Err(error.into()),

@@ -9,12 +9,15 @@ mod machine;
 mod mapping;
 mod pagemap;
 mod policy;
+mod processor;
 mod ram;
 mod saved;
 mod threads;
 mod unplugged;
+pub mod userfaultfd;
 mod vcpu;
 
 pub use arch::{KERNEL_PARAMETERS, slot_name};
 pub use keeper::serve;
 pub use policy::main_thread;
+pub use processor::Processor;

@@ -21,8 +21,8 @@ use firesteel_layers::{PAGE, RangeSet};
 use firesteel_proto::channel::Handle;
 use firesteel_proto::lock;
 use firesteel_proto::vmm::{
-    self as wire, BALLOON_SLOT, Device, Dump, Limit, MAX_VCPUS, MEM_SLOT, MOST_ADDED, Origin,
-    Report, SHELF_SLOT, SLOTS, Save, Shape,
+    self as wire, BALLOON_SLOT, Device, Dump, Limit, MAX_VCPUS, MEM_SLOT, MOST_ADDED, NewLayer,
+    Origin, Report, SHELF_SLOT, SLOTS, Save, Shape,
 };
 use kvm_ioctls::{Kvm, VcpuFd};
 
@@ -50,6 +50,16 @@ fn files(handles: Vec<Handle>) -> Vec<File> {
     handles.into_iter().map(Handle::into_file).collect()
 }
 
+fn freeze_all(bus: &Bus) -> AllFrozen<'_> {
+    bus.slots().map(|(number, slot)| (number, slot.freeze())).collect()
+}
+
+/// The RAM that is in use.
+fn usable(ram: &Ram, frozen: &mut AllFrozen<'_>) -> RangeSet<u64> {
+    let mem = frozen.iter_mut().find_map(|(_, slot)| slot.device::<Mem>());
+    ram.usable(mem.map(|mem| mem.plugged()))
+}
+
 impl Machine {
     /// Builds the machine, paused.
     pub fn start(wanted: wire::Machine, reporter: &Reporter) -> Result<Self> {
@@ -64,7 +74,7 @@ impl Machine {
         let kvm = unsafe { Kvm::from_raw_fd(kvm.into_fd().into_raw_fd()) };
         let (room, huge_pages) =
             fittings.as_ref().map_or((MOST_ADDED, true), |it| (it.room, it.huge_pages));
-        let new_ram = |layers| Ram::new(shape.memory.0, room.0, huge_pages, layers);
+        let new_ram = |layers, paging| Ram::new(shape.memory.0, room.0, huge_pages, layers, paging);
         let (ram, plan, saved) = match origin {
             Origin::Boot { kernel, initramfs, command_line } => {
                 let filled = |slot: &u8| {
@@ -79,15 +89,21 @@ impl Machine {
                     has_keyboard: fittings.is_some(),
                     slots: (0..SLOTS).filter(filled).collect(),
                 };
-                (new_ram(Vec::new())?, Some(plan), None)
+                (new_ram(Vec::new(), None)?, Some(plan), None)
             }
-            Origin::Restore { state, memory, new_generation } => {
+            Origin::Restore { state, memory, new_generation, paging } => {
+                let paging =
+                    paging.map(|(device, socket)| (device.into_file(), socket.into_file()));
                 let saved = SavedMachine::read(state.into_file())?;
-                (new_ram(files(memory))?, None, Some((saved, new_generation, Duration::ZERO)))
+                (
+                    new_ram(files(memory), paging)?,
+                    None,
+                    Some((saved, new_generation, Duration::ZERO)),
+                )
             }
             Origin::Load { state, memory, skipped } => {
                 let (saved, mut ram) =
-                    (SavedMachine::read(state.into_file())?, new_ram(Vec::new())?);
+                    (SavedMachine::read(state.into_file())?, new_ram(Vec::new(), None)?);
                 if let Some(addresses) = ram.load(memory.map(Handle::into_file))? {
                     reporter.send_and_wait(&Report::Mapped(addresses))?;
                 }
@@ -181,7 +197,7 @@ impl Machine {
     }
 
     pub fn figures(&self, number: u8) -> Result<Report> {
-        Ok(self.slot(number)?.freeze().figures())
+        Ok(self.freeze(number)?.figures())
     }
 
     pub fn save(&mut self, request: Save) -> Result<Report> {
@@ -203,16 +219,33 @@ impl Machine {
         vcpus: &[impl Deref<Target = VcpuFd>],
         state: Handle,
     ) -> Result<(AllFrozen<'a>, RangeSet<u64>)> {
-        let mut frozen = Vec::from_iter(bus.slots().map(|(number, slot)| (number, slot.freeze())));
+        let mut frozen = freeze_all(bus);
         let devices = frozen.iter_mut().map(|(number, slot)| (*number, slot.save())).collect();
         let (board, vcpus) = arch::save(&self.kvm, &self.board.vm, vcpus.iter().map(|fd| &**fd))?;
         let serial = lock(&bus.console.serial).save();
         let keyboard = bus.keyboard.as_ref().map(|keyboard| lock(keyboard).save());
         let saved = SavedMachine { shape: self.shape, board, vcpus, serial, devices, keyboard };
         saved.write(state.into_file()).context("cannot write the machine's state")?;
-        let mem = frozen.iter_mut().find_map(|(_, slot)| slot.device::<Mem>());
-        let usable = self.ram.usable(mem.map(|mem| mem.plugged()));
+        let usable = usable(&self.ram, &mut frozen);
         Ok((frozen, usable))
+    }
+
+    pub fn begin_shedding(&mut self, layer: NewLayer) -> Result<Report> {
+        let usable = usable(&self.ram, &mut freeze_all(&self.board.bus));
+        self.ram.begin_shedding(&usable, layer).map(|()| Report::Done)
+    }
+
+    pub fn shed(&mut self) -> Result<Report> {
+        let was_running = self.vcpus.are_running();
+        drop(self.vcpus.pause());
+        let mut frozen = freeze_all(&self.board.bus);
+        let is_final = self.ram.shed(&usable(&self.ram, &mut frozen));
+        drop(frozen);
+        if was_running {
+            self.resume();
+        }
+        let is_final = is_final.context("cannot write the machine's memory")?;
+        Ok(if is_final { Report::Sealed(Vec::new()) } else { Report::Done })
     }
 
     pub fn dump(
@@ -228,7 +261,8 @@ impl Machine {
 
     /// All that can fail for lack of room comes before anything that the machine would notice.
     fn pause_and_save(&mut self, request: Save) -> Result<Report> {
-        let Save { pagemap, state, memory, saved_memory, keep, most_runs, tops } = request;
+        let Save { state, layer, tops } = request;
+        let NewLayer { pagemap, memory, saved_memory, keep, most_runs } = layer;
         let fds = self.vcpus.pause();
         let (mut frozen, usable) = self.freeze_and_write(&self.board.bus, &fds, state)?;
         let layer = self.ram.write_changes(

@@ -1,12 +1,12 @@
 //! The system calls that each kind of thread may make. None takes a path or an address.
 //!
-//! A thread keeps the filters of the one that started it, so the main thread's holds both others.
+//! A thread keeps the filters of the one that started it, so the main thread's holds all others.
 
 use firesteel_jail::Filter;
 use libc::*;
 
 use crate::arch::ioctls;
-use crate::pagemap;
+use crate::{pagemap, userfaultfd};
 
 const PUNCH: c_int = FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE;
 
@@ -20,6 +20,11 @@ pub fn device_thread() -> Filter {
     and_devices(Filter::base())
 }
 
+/// It maps the chunks of a hollow layer as the guest comes to them.
+pub fn paging_thread() -> Filter {
+    Filter::base().allow(&[SYS_read]).allow_if(SYS_ioctl, 1, [userfaultfd::WAKE])
+}
+
 /// It builds, saves and resizes the machine, takes descriptors, and starts the other threads.
 pub fn main_thread() -> Filter {
     and_devices(and_vcpus(Filter::base()))
@@ -30,6 +35,9 @@ pub fn main_thread() -> Filter {
         .allow_if(SYS_fcntl, 1, [F_DUPFD_CLOEXEC as u32])
         .allow_if(SYS_madvise, 2, [MADV_HUGEPAGE as u32])
         .allow_if(SYS_ioctl, 1, [pagemap::scan_ioctl()])
+        // They are of no use without the device, which it is given only for a hollow layer.
+        .allow_if(SYS_ioctl, 1, [userfaultfd::NEW, userfaultfd::API])
+        .allow_if(SYS_ioctl, 1, [userfaultfd::REGISTER, userfaultfd::WAKE])
         .allow_if(SYS_ioctl, 1, ioctls::CONTROL.iter().copied())
 }
 

@@ -1,6 +1,8 @@
 //! Guest RAM: layers mapped privately over zeros, and saving the pages written since.
 
 mod dump;
+mod paging;
+mod shedding;
 
 use std::collections::HashMap;
 use std::fs::File;
@@ -10,6 +12,7 @@ use std::ops::Range;
 use anyhow::{Context, Result};
 use firesteel_devices::virtio::mem::{Backing, Mem};
 use firesteel_layers::{Layer, PAGE, RangeSet, Stack, bridge_gaps, join};
+use firesteel_proto::lock;
 use kvm_ioctls::VmFd;
 use vm_memory::{GuestMemoryMmap, GuestRegionMmap};
 
@@ -31,6 +34,8 @@ pub struct Ram {
     base: Base,
     /// A hash of each written page as of the last dump, by offset.
     dumped: HashMap<u64, u128>,
+    awaited: paging::Awaited,
+    shedding: Option<shedding::Shedding>,
 }
 
 /// What a page holds if it is in no layer and has not been written.
@@ -58,22 +63,38 @@ impl Backing for Growth {
 }
 
 impl Ram {
-    pub fn new(booted: u64, room: u64, huge_pages: bool, layers: Vec<File>) -> Result<Self> {
+    /// `paging` is `/dev/userfaultfd` and a supplier, for a lowest layer that may be hollow.
+    pub fn new(
+        booted: u64,
+        room: u64,
+        huge_pages: bool,
+        layers: Vec<File>,
+        paging: Option<(File, File)>,
+    ) -> Result<Self> {
         let size = booted + room;
-        let stack = Stack::open(layers, size).context("cannot read the saved memory")?;
+        let stack = Stack::open_supplied(layers, size, paging.is_some())
+            .context("cannot read the saved memory")?;
         let layers = stack.layers().iter().map(|layer| layer.owned().clone()).collect();
-        let ram = Self {
+        let mut ram = Self {
             mapping: Mapping::closed(size, true)?,
             booted,
             layers,
             base: Base::Zeros,
             dumped: HashMap::new(),
+            awaited: Default::default(),
+            shedding: None,
         };
         if huge_pages {
             ram.mapping.prefer_huge_pages(&(0..size));
         }
         ram.mapping.open(&(0..booted)).context("cannot reserve the guest's memory")?;
-        stack.coats().try_for_each(|(run, layer)| ram.map(run, layer))?;
+        let hollow = stack.layers().first().filter(|layer| layer.is_hollow());
+        if let Some((layer, (device, supplier))) = hollow.zip(paging) {
+            ram.awaited = paging::start(ram.mapping, layer, device, supplier)
+                .context("cannot use userfaultfd")?;
+        }
+        let mut whole = stack.coats().filter(|(_, layer)| !layer.is_hollow());
+        whole.try_for_each(|(run, layer)| ram.map(run, layer.file()))?;
         // Layers hold blocks that have been unplugged since. The device opens those that have not.
         if stack.runs(ram.growth()).next().is_some() {
             ram.mapping.close(&ram.growth())?;
@@ -134,8 +155,10 @@ impl Ram {
         std::iter::once(0..self.booted).chain(added).collect()
     }
 
-    fn map(&self, run: &Range<u64>, layer: &Layer) -> Result<()> {
-        self.mapping.overlay(run, layer.file(), Layer::position(run.start))
+    fn map(&self, run: &Range<u64>, layer: &File) -> Result<()> {
+        let mut awaited = lock(&self.awaited);
+        awaited.remove(run.clone());
+        self.mapping.overlay(run, layer, Layer::position(run.start))
     }
 
     /// Gives the guest the RAM that it boots with, through KVM's first memory slots.
@@ -149,22 +172,38 @@ impl Ram {
     /// Writes a layer of all that differs from the lowest `keep` layers. The vCPUs and devices must
     /// stand still.
     pub fn write_changes(
-        &self,
+        &mut self,
         pagemap: &File,
         usable: &RangeSet<u64>,
         file: File,
         keep: usize,
         most_runs: usize,
     ) -> Result<Layer> {
-        let written = self.written(pagemap, usable)?;
-        let merged = self.layers.iter().skip(keep).flat_map(|layer| layer.iter().cloned());
-        let changed = join(written.into_iter().chain(merged).collect(), CHEAP_GAP);
-        let mut layer = Layer::create(file, usable.last().map_or(0, |part| part.end))?;
-        for run in RangeSet::from_iter(bridge_gaps(&changed, most_runs)).intersection(usable) {
+        self.shedding = None;
+        let mut layer = Self::new_layer(file, usable)?;
+        for run in self.changes(pagemap, usable, keep, most_runs)? {
             layer.put(run.start, self.mapping.bytes(&run))?;
         }
         layer.commit()?;
         Ok(layer)
+    }
+
+    fn new_layer(file: File, usable: &RangeSet<u64>) -> io::Result<Layer> {
+        Layer::create(file, usable.last().map_or(0, |part| part.end))
+    }
+
+    /// Runs that cover all that differs from the lowest `keep` layers.
+    fn changes(
+        &self,
+        pagemap: &File,
+        usable: &RangeSet<u64>,
+        keep: usize,
+        most_runs: usize,
+    ) -> Result<Vec<Range<u64>>> {
+        let written = self.written(pagemap, usable)?;
+        let merged = self.layers.iter().skip(keep).flat_map(|layer| layer.iter().cloned());
+        let changed = join(written.into_iter().chain(merged).collect(), CHEAP_GAP);
+        Ok(RangeSet::from_iter(bridge_gaps(&changed, most_runs)).intersection(usable).collect())
     }
 
     /// Maps a layer from [`Self::write_changes`] in place of the pages that it copied. They then
@@ -172,7 +211,7 @@ impl Ram {
     pub fn adopt(&mut self, layer: &Layer, keep: usize) -> Result<()> {
         self.layers.truncate(keep);
         self.layers.push(layer.owned().clone());
-        layer.owned().iter().try_for_each(|run| self.map(run, layer))
+        layer.owned().iter().try_for_each(|run| self.map(run, layer.file()))
     }
 
     /// The pages of `parts` that have been written since they were mapped, in order.

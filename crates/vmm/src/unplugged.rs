@@ -48,8 +48,10 @@ mod tests {
     #[test]
     fn a_device_that_touches_it_ends_the_process_with_the_reason() {
         if env::var_os("TOUCH").is_some() {
-            let region =
-                Ram::new(HUGE_PAGE, HUGE_PAGE, false, Vec::new()).unwrap().growth_region().unwrap();
+            let region = Ram::new(HUGE_PAGE, HUGE_PAGE, false, Vec::new(), None)
+                .unwrap()
+                .growth_region()
+                .unwrap();
             return region.write_obj(1u8, MemoryRegionAddress(0)).unwrap();
         }
         let mut again = Command::new(env::current_exe().unwrap());

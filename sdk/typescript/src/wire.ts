@@ -284,11 +284,23 @@ export interface Loaded {
   images: Image[];
 }
 
+export interface Migration {
+  /** The URL of one of this server's peers. */
+  to: string;
+  /** A token for that server, with the scope `manage`. */
+  token: string;
+}
+
 export interface Move {
   from: string;
   /** Whether what is at `to` may be replaced. */
   replace?: boolean;
   to: string;
+}
+
+export interface Moved {
+  /** How many bytes of RAM and disks were sent. */
+  sent: number;
 }
 
 /** A whole egress policy. With no allowances of its own, it has all that the token does. */
@@ -410,6 +422,11 @@ export interface Pull {
   username?: string | null;
 }
 
+export interface Pushed {
+  /** How many bytes the store did not have yet. */
+  sent: number;
+}
+
 export interface Removed {
   /** The image's id, unless it has other names. */
   deleted: string | null;
@@ -440,10 +457,14 @@ export interface SandboxInfo {
   labels: Record<string, string>;
   lifetime: Lifetime;
   memory_mib: number;
+  /** The server that it may have moved to. It does not run here until that is known. */
+  moving_to: string | null;
   name: string;
   network: Network;
   /** The snapshot or the sandbox that it is a copy of. */
   origin: string | null;
+  /** Why it is paused, if nobody has asked for that. */
+  paused_because: string | null;
   /** `created`, `running`, `paused`, `asleep` or `stopped`. */
   status: string;
   volumes: SandboxVolume[];
@@ -503,6 +524,24 @@ export interface StackMember {
   sandbox: string;
   service: string;
   status: string;
+}
+
+export interface StorePull {
+  kind: "snapshot" | "volume";
+  /** Whether to answer at once, and fetch its pages as sandboxes need them. */
+  lazy?: boolean | null;
+  /** Its name on this server. By default the same. */
+  name?: string | null;
+  stored_name: string;
+}
+
+export interface StorePush {
+  kind: "snapshot" | "volume";
+  name: string;
+  /** Whether to replace what the store has under that name. */
+  replace?: boolean | null;
+  /** Its name in the store. By default the same. */
+  stored_name?: string | null;
 }
 
 export interface Tag {

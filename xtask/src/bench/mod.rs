@@ -19,6 +19,7 @@ mod server;
 mod stacks;
 mod storage;
 mod streams;
+mod travel;
 mod turns;
 
 use std::num::NonZeroUsize;

@@ -28,6 +28,8 @@ pub enum Rival {
     Up,
     /// firesteel itself, from the command line.
     Cli,
+    /// firesteel itself, moving a VM that it has put to sleep, and waking it.
+    StopAndCopy,
 }
 
 #[derive(Clone, Copy)]
@@ -124,6 +126,7 @@ pub fn all() -> Vec<Row> {
         turns: 3,
         host_mib: 4272,
     });
+    rows.extend(super::travel::rows());
     rows.push(Row {
         measure: "fork-dirty",
         subject: images::SCRIBBLER,

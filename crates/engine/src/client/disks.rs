@@ -17,15 +17,21 @@ use crate::folder::io_kind;
 use crate::mounts::CodeDisk;
 
 impl Engine {
-    /// `source` is a filesystem image, or a folder to pack. The result is for use at once.
+    /// `source` is a filesystem image, its `s3://` URL, or a folder to pack. The result is for use at once.
     pub fn code_disk(&self, source: &Path, target: String, writable: bool) -> Result<CodeDisk> {
+        if let Some(url) = source.to_str().filter(|it| it.starts_with("s3://")) {
+            let stored = self.store_object(url);
+            let (id, format) =
+                stored.with_context(|| format!("cannot use {url} as a code disk"))?;
+            return Ok(CodeDisk { source: url.into(), id, format, target, writable });
+        }
         let image = DiskImage::open(source)?;
         let source = source.display().to_string();
         let id = self.store(&image).with_context(|| format!("cannot store {source}"))?;
         Ok(CodeDisk { source, id, format: image.format, target, writable })
     }
 
-    fn store(&self, image: &DiskImage) -> Result<Digest> {
+    pub(super) fn store(&self, image: &DiskImage) -> Result<Digest> {
         let mut hasher = Hasher::default();
         let (sum, id) = (pour(image, &mut hasher)?, hasher.digest());
         let (is_known, socket): (bool, _) = self.open(Call::StoreDisk(id))?;

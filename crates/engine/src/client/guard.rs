@@ -82,6 +82,7 @@ impl Engine {
                 return guard.admit(start(vm)?).map(Some);
             }
             Kind::Launch { .. } => bail!(Forbidden.saying("only a keeper may ask for that")),
+            Kind::Image(_) => return guard.admit(Need::Storage).map(Some),
             Kind::Call(call) => call,
         };
         let need = match call {
@@ -136,7 +137,13 @@ impl Engine {
                 }
                 check_name("volume name", name).map(|()| Need::Storage)?
             }
-            Call::StoreDisk(_) => Need::Storage,
+            Call::StoreDisk(_) | Call::Pull { .. } | Call::Push { .. } => Need::Storage,
+            Call::Recall { .. } => Need::Vms { new: 1, starts: 0, memory: ByteSize(0) },
+            Call::Arrive { offer, .. } => {
+                let record = &mut offer.record;
+                confine(guard, &mut record.spec)?;
+                Need::Vms { new: 1, starts: record.is_live().into(), memory: record.spec.memory }
+            }
             Call::DescribeGroup(Group::Snapshot(name))
             | Call::RemoveGroupSnapshot(name)
             | Call::RemoveSnapshot(name)
@@ -145,7 +152,18 @@ impl Engine {
             | Call::ExportVolume(VolumeSource::Named(name)) => {
                 return check_name("name", name).map(|()| None);
             }
-            Call::Import { .. } | Call::Export(_) | Call::Double { .. } | Call::TryJail => {
+            Call::Offer(_)
+            | Call::Depart { .. }
+            | Call::Departure(_)
+            | Call::Conclude { .. }
+            | Call::Revoke { .. }
+            | Call::Renew(_)
+            | Call::Lease { .. }
+            | Call::Stow { .. }
+            | Call::Import { .. }
+            | Call::Export(_)
+            | Call::Double { .. }
+            | Call::TryJail => {
                 bail!(Forbidden.saying("that works only on the server's own machine"))
             }
             Call::List
@@ -174,6 +192,12 @@ impl Engine {
             | Call::ExportVolume(VolumeSource::Mounted { .. })
             | Call::DiskUsage
             | Call::Headroom
+            | Call::Stored(_)
+            | Call::FindStored(..)
+            | Call::RemoveStored { .. }
+            | Call::PruneStore(_)
+            | Call::Settle { .. }
+            | Call::Forget(_)
             | Call::ClearCache(_) => return Ok(None),
         };
         guard.admit(need).map(Some)

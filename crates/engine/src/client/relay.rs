@@ -16,8 +16,14 @@ pub struct Request(pub(super) Kind);
 
 #[derive(Serialize, Deserialize)]
 pub(super) enum Kind {
-    Launch { subject: Subject, tools: Tools, attach: Option<WindowSize> },
+    Launch {
+        subject: Subject,
+        tools: Tools,
+        attach: Option<WindowSize>,
+    },
     Call(Call),
+    /// That of a VM which is moving here.
+    Image(firesteel_image::Digest),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -25,13 +31,17 @@ pub enum Access {
     /// It tells what there is, but not what is in it.
     List,
     Vms,
-    /// Volumes, networks and caches.
+    /// Volumes, networks, caches, the object store, and VMs from other hosts.
     Stores,
 }
 
 impl Request {
     pub fn access(&self) -> Access {
-        let Kind::Call(call) = &self.0 else { return Access::Vms };
+        let call = match &self.0 {
+            Kind::Launch { .. } => return Access::Vms,
+            Kind::Image(_) => return Access::Stores,
+            Kind::Call(call) => call,
+        };
         match call {
             Call::List
             | Call::Record(_)
@@ -40,6 +50,8 @@ impl Request {
             | Call::Snapshots
             | Call::Networks
             | Call::Volumes
+            | Call::Stored(_)
+            | Call::FindStored(..)
             | Call::DiskUsage => Access::List,
             Call::CreateNetwork { .. }
             | Call::RemoveNetwork(_)
@@ -49,6 +61,13 @@ impl Request {
             | Call::CloneVolume { .. }
             | Call::ExportVolume(_)
             | Call::ImportVolume(_)
+            | Call::Push { .. }
+            | Call::Pull { .. }
+            | Call::RemoveStored { .. }
+            | Call::PruneStore(_)
+            | Call::Arrive { .. }
+            | Call::Settle { .. }
+            | Call::Forget(_)
             | Call::ClearCache(_) => Access::Stores,
             _ => Access::Vms,
         }
@@ -64,18 +83,24 @@ impl Request {
 
     /// For the audit log. It has no value from the caller.
     pub fn name(&self) -> String {
-        let Kind::Call(call) = &self.0 else { return "Launch".into() };
-        format!("{call:?}").chars().take_while(char::is_ascii_alphabetic).collect()
+        match &self.0 {
+            Kind::Launch { .. } => "Launch".into(),
+            Kind::Image(_) => "Image".into(),
+            Kind::Call(call) => {
+                format!("{call:?}").chars().take_while(char::is_ascii_alphabetic).collect()
+            }
+        }
     }
 }
 
 impl Engine {
     /// Gives the socket that has the answer and all that follows, even if that is a refusal.
     pub fn relay(&self, request: Result<Request>) -> Result<UnixStream> {
-        let send = |mut request| {
+        let send = |mut request: Request| {
             self.supply(&mut request)?;
+            let speaks_first = matches!(request.0, Kind::Image(_));
             let (socket, ticket) = self.send(request)?;
-            if ticket.is_some() {
+            if ticket.is_some() && !speaks_first {
                 rustix::io::retry_on_intr(|| {
                     poll(&mut [PollFd::new(&socket, PollFlags::IN)], None)
                 })?;
@@ -102,6 +127,12 @@ impl Engine {
             Kind::Launch { subject: Subject::Existing { vm, cold }, tools, .. } => {
                 *tools = self.tools_for(Original::Vm(vm.clone()), *cold)?
             }
+            Kind::Call(Call::Arrive { offer, tools }) => {
+                let spec = offer.record.spec.clone();
+                *tools = self
+                    .tools_to_start(&Description { spec, has_memory: true, running: None }, false)?
+            }
+            Kind::Call(Call::Recall { tools, .. }) => *tools = self.tools_with(None)?,
             Kind::Call(Call::Create(spec)) => self.admit(spec)?,
             Kind::Call(Call::Agent { vm, visit: Some(tools) }) => {
                 *tools = self.tools_for(Original::Vm(vm.clone()), false)?

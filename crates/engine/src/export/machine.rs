@@ -19,25 +19,16 @@ use crate::layers::{self, FileName, Layers};
 
 const LONGEST_RUN: ByteSize = ByteSize::mib(1);
 /// Each run of RAM costs every restore a mapping.
-const MOST_MAPPINGS: usize = 256;
+pub const MOST_MAPPINGS: usize = 256;
 
 pub fn write(folder: &Folder, layers: &Layers, output: &mut impl Write) -> Result<()> {
     if let Some(memory) = &layers.memory {
         let mut state = Vec::new();
         folder.read_file(&memory.machine)?.read_to_end(&mut state)?;
         write_block(output, &state)?;
-        write_pages(folder, &memory.layers, output).context("cannot read the saved memory")?;
     }
-    if !layers.disk.is_empty() {
-        write_pages(folder, &layers.disk, output).context("cannot read the saved disk")?;
-    }
-    for bay in &layers.code {
-        write_pages(folder, std::slice::from_ref(&bay.file), output)
-            .context("cannot read a code disk")?;
-    }
-    for pile in layers.volumes.iter().filter(|pile| !pile.files.is_empty()) {
-        write_pages(folder, &pile.files, output).context("cannot read a volume")?;
-    }
+    let written = layers.stacks().try_for_each(|stack| write_pages(folder, stack, output));
+    written.context("cannot read the saved memory and disks")?;
     Ok(output.flush()?)
 }
 
@@ -130,7 +121,7 @@ pub fn read_pages(
     ensure!(size <= most.0, "it is larger than the limit of {most}");
     let (name, file) = layers::create_file(folder)?;
     let mut layer = Layer::create(file, size)?;
-    read_runs(input, size, |start, pages| layer.put(start, pages))?;
+    read_runs(input, size, |start, pages| Ok(layer.put(start, pages)?))?;
     Ok((name, layer))
 }
 
@@ -138,13 +129,13 @@ pub fn read_pages(
 pub fn read_file(input: &mut impl Read, file: &File) -> Result<()> {
     let size = read_number(input)?;
     file.set_len(size)?;
-    read_runs(input, size, |start, pages| file.write_all_at(pages, start))
+    read_runs(input, size, |start, pages| Ok(file.write_all_at(pages, start)?))
 }
 
-fn read_runs(
+pub fn read_runs(
     input: &mut impl Read,
     size: u64,
-    mut put: impl FnMut(u64, &[u8]) -> std::io::Result<()>,
+    mut put: impl FnMut(u64, &[u8]) -> Result<()>,
 ) -> Result<()> {
     let mut floor = 0;
     loop {

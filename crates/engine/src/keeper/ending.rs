@@ -13,6 +13,7 @@ use crate::calls::answer;
 use crate::network::NetMode;
 use crate::record::{Ending, Record, Status};
 use crate::state::{Draft, State};
+use crate::storage::stowage;
 use crate::vm::Vm;
 
 /// How long a client that has been told everything gets the CPU to itself to exit.
@@ -27,6 +28,7 @@ impl Keeper {
     /// Gives the time at which the VM is to start again, if it is.
     pub fn end(self, outcome: Result<Status>) -> Option<SystemTime> {
         let Self {
+            place,
             state,
             mut vm,
             presence,
@@ -79,6 +81,7 @@ impl Keeper {
             let _ = guest.vmm.process.wait();
         }
         drop(attached);
+        let last_record = vm.record.clone();
         let remains = record(&state, vm, &status, keep).unwrap_or_else(|error| {
             if let Status::Stopped(ending) = &mut status {
                 ending.error.get_or_insert(format!("{error:#}"));
@@ -98,7 +101,10 @@ impl Keeper {
         if let Some(owner) = clients.iter().find(|client| client.is_owner && !client.is_behind()) {
             let _ = poll(&mut [PollFd::new(&owner.socket, PollFlags::RDHUP)], Some(&HEAD_START));
         }
-        drop((guest, uplink, remains));
+        drop((guest, uplink));
+        if let (_, Some(removed)) = { remains } {
+            let _ = stowage::forget(&place, &removed, &last_record);
+        }
         // A client that has stopped reading must not hold a restart up.
         match due {
             Some(_) => drop(std::thread::spawn(|| drain(clients))),

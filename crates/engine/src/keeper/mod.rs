@@ -10,6 +10,7 @@ mod piles;
 mod relay;
 mod restart;
 mod save;
+mod shed;
 mod start;
 mod update;
 mod volumes;
@@ -35,6 +36,7 @@ use crate::timings::Timings;
 use crate::vm::{Presence, Vm};
 
 struct Keeper {
+    place: crate::calls::Place,
     state: State,
     vm: Vm,
     presence: Presence,
@@ -64,6 +66,8 @@ struct Keeper {
     keep: bool,
     /// The slots of the disks whose last layer is a spare, waiting to become their top.
     spares: BTreeSet<u8>,
+    /// The RAM layers that the VM will have, while the last of them is being written.
+    shedding: Option<Vec<crate::layers::FileName>>,
     /// Set when the keeper's work is over.
     outcome: Option<Status>,
 }

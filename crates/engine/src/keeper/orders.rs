@@ -16,6 +16,7 @@ use super::Keeper;
 use super::client::Client;
 use crate::calls::{Order, answer};
 use crate::folder::Folder;
+use crate::lease::Lease;
 use crate::record::{Ending, Status};
 use crate::vm::Presence;
 
@@ -46,6 +47,13 @@ impl Keeper {
             self.waiters.extend(order.waits().then_some(caller));
             return Ok(());
         }
+        if let Some(reason) = self.guest.vmm.held()
+            && !matches!(order, Order::Destroy | Order::Wait | Order::Watch(_))
+        {
+            let paused = format_args!("the VM {} is paused: {reason}", self.vm.record.name());
+            answer::<()>(&caller, Err(agent::FailureKind::WrongState.saying(paused).into()));
+            return Ok(());
+        }
         match order {
             Order::Destroy => {
                 self.waiters.push(caller);
@@ -64,7 +72,11 @@ impl Keeper {
             }
             Order::Pause => answer(&caller, self.pause()?),
             Order::Resume => answer(&caller, self.resume()?),
-            Order::Sleep => match self.sleep()? {
+            Order::Shed { folder, path } => {
+                answer(&caller, self.shed(&Folder::received(folder.into_file(), path)))
+            }
+            Order::EnforceLease => answer(&caller, self.enforce_lease()),
+            Order::Sleep | Order::Leave => match self.sleep(matches!(order, Order::Sleep))? {
                 Ok(()) => self.waiters.push(caller),
                 Err(error) => answer::<Status>(&caller, Err(error)),
             },
@@ -109,6 +121,16 @@ impl Keeper {
         Ok(())
     }
 
+    fn enforce_lease(&self) -> Result<()> {
+        let (folder, vmm) = (&self.vm.folder, &self.guest.vmm);
+        let Some(deadline) = Lease::of(folder)?.map(Lease::deadline) else { return Ok(()) };
+        if !deadline.announce(folder)? {
+            vmm.brake().and_then(|_| vmm.arm_brake(folder))?;
+            deadline.enforce(folder, vmm)?;
+        }
+        Ok(())
+    }
+
     fn add_waiter(&mut self, new: UnixStream) {
         // Forgets those that have stopped waiting, so that they cannot pile up.
         self.waiters.retain(|waiter| rustix::io::write(waiter, &[]).is_ok());
@@ -116,7 +138,7 @@ impl Keeper {
     }
 
     pub(super) fn destroy(&mut self) -> Result<()> {
-        if self.vm.record.spec.mounts.outlive() {
+        if self.vm.record.spec.mounts.outlive() && self.guest.vmm.held().is_none() {
             return self.stop(Duration::ZERO, false);
         }
         self.stopping = Some(Instant::now());

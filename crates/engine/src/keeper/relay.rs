@@ -18,6 +18,9 @@ use crate::session::Stream;
 use crate::spec::Rates;
 use crate::vmm::printable;
 
+/// How often it looks whether a VM that is being held still has been let go.
+const WHILE_HELD: std::time::Duration = std::time::Duration::from_millis(200);
+
 impl Keeper {
     /// Returns when the VM has stopped or fallen asleep. An error means that it has failed.
     pub fn relay(&mut self) -> Result<Status> {
@@ -30,6 +33,10 @@ impl Keeper {
             self.retain_clients(|keeper, client| {
                 client.feed(&mut keeper.upstream).and_then(|()| client.flush()).is_ok()
             })?;
+            if self.outcome.is_none() && self.guest.vmm.held().is_some() {
+                self.wait(Some(Instant::now() + WHILE_HELD))?;
+                continue;
+            }
             let deadline = self.enforce_deadlines()?;
             if let Some(outcome) = self.outcome.take() {
                 return Ok(outcome);
@@ -112,7 +119,9 @@ impl Keeper {
         let writes = self.keep || self.vm.record.spec.mounts.outlive();
         let grace = if writes { WRITING_GRACE } else { AGENT_GRACE };
         let dues = [timeout, self.stopping].into_iter().flatten();
-        let next = dues.map(|due| if now >= due { due + grace } else { due }).min();
+        let next = dues
+            .map(|due| if now >= due { self.guest.vmm.deadline(due, grace) } else { due })
+            .min();
         if next.is_some_and(|next| now >= next) {
             let timed_out = timeout.is_some_and(|due| now >= due);
             self.outcome.get_or_insert(Status::Stopped(Ending { timed_out, ..Ending::killed() }));

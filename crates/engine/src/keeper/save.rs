@@ -17,13 +17,13 @@ use crate::layers::{Layers, Memory};
 use crate::record::{Record, Status};
 
 /// With a dozen layers, this keeps a VMM within Linux's default of 65,530 mappings.
-const MOST_RUNS: usize = 2048;
+pub const MOST_RUNS: usize = 2048;
 
 impl Keeper {
     /// Stops the workload, and takes all the output that it had written.
     pub(super) fn freeze(&mut self) -> Result<Result<()>> {
         self.upstream.outbox.push(&Input::Freeze)?;
-        let deadline = Instant::now() + PATIENCE;
+        let since = Instant::now();
         let answer = loop {
             self.flush_upstream();
             if let Some(answer) = self.pass_on_output()? {
@@ -36,7 +36,8 @@ impl Keeper {
             flags.set(PollFlags::OUT, self.upstream.outbox.backlog() > 0);
             let mut fds =
                 [PollFd::new(&self.guest.vmm, PollFlags::IN), PollFd::new(&agent.socket, flags)];
-            let left = deadline.saturating_duration_since(Instant::now());
+            let left =
+                self.guest.vmm.deadline(since, PATIENCE).saturating_duration_since(Instant::now());
             ensure!(!left.is_zero(), "the guest's agent no longer answers");
             rustix::io::retry_on_intr(|| poll(&mut fds, left.try_into().ok().as_ref()))?;
             if fds[0].revents().is_empty() {
@@ -60,11 +61,13 @@ impl Keeper {
     }
 
     /// Saves the frozen guest into the VM's own folder.
-    fn save(&mut self) -> Result<()> {
+    fn save(&mut self, merges: bool) -> Result<()> {
+        self.shedding = None;
         let resolved = self.uplink.resolved()?;
         let tops = self.disk_slots().map(|slot| self.open_tops(slot)).collect::<Result<_>>()?;
         let last = &mut self.vm.record.layers.memory;
-        let (memory, sealed) = self.guest.save(&self.vm.folder, last.as_ref(), tops, MOST_RUNS)?;
+        let (memory, sealed) =
+            self.guest.save(&self.vm.folder, last.as_ref(), tops, (MOST_RUNS, merges))?;
         *last = Some(Memory { resolved, ..memory });
         self.spares.retain(|slot| !sealed.contains(slot));
         Ok(())
@@ -101,7 +104,7 @@ impl Keeper {
     }
 
     pub(super) fn snapshot(&mut self, target: &Folder) -> Result<Result<Layers>> {
-        Ok(self.while_frozen(Self::save)?.and_then(|()| self.link_into(target)))
+        Ok(self.while_frozen(|keeper| keeper.save(true))?.and_then(|()| self.link_into(target)))
     }
 
     fn link_into(&mut self, target: &Folder) -> Result<Layers> {
@@ -123,24 +126,24 @@ impl Keeper {
         let saved = self.while_frozen(|keeper| {
             step()?;
             keeper.guest.vmm.call(&Command::Pause)?;
-            let saved = step().and_then(|()| keeper.save()).and_then(|()| step());
+            let saved = step().and_then(|()| keeper.save(true)).and_then(|()| step());
             if is_paused { saved } else { keeper.guest.vmm.call(&Command::Resume).and(saved) }
         })?;
         Ok(saved.and_then(|()| self.link_into(target)))
     }
 
-    pub(super) fn sleep(&mut self) -> Result<Result<()>> {
-        let slept = self.while_frozen(Self::fall_asleep)?;
+    pub(super) fn sleep(&mut self, merges: bool) -> Result<Result<()>> {
+        let slept = self.while_frozen(|keeper| keeper.fall_asleep(merges))?;
         if slept.is_err() {
             self.tidy_layers();
         }
         Ok(slept)
     }
 
-    fn fall_asleep(&mut self) -> Result<()> {
+    fn fall_asleep(&mut self, merges: bool) -> Result<()> {
         self.sync_outliving()?;
-        self.save()?;
-        self.disk_slots().try_for_each(|slot| self.compact(slot))?;
+        self.save(merges)?;
+        self.disk_slots().filter(|_| merges).try_for_each(|slot| self.compact(slot))?;
         self.attached.0.values().try_for_each(|volume| volume.keep_claim().and(volume.tidy()))?;
         let mut asleep = Record { layers: self.sealed_layers()?, ..self.vm.record.clone() };
         asleep.layers.sync(&self.vm.folder)?;

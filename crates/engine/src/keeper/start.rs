@@ -16,6 +16,8 @@ use crate::folder::Folder;
 use crate::guest::{Guest, Link};
 use crate::ignition::{Ignition, Route};
 use crate::layers::{self, Pile};
+use crate::lease::Lease;
+use crate::migration::target;
 use crate::mounts::{Attached, shelf};
 use crate::network::Uplink;
 use crate::record::{Record, Status};
@@ -50,14 +52,22 @@ pub(super) fn start(launch: &Launch, client: &UnixStream, timings: &mut Timings)
             start.new_vm(copy_of(&snapshot, origin, options)?, Some(&snapshot), timings)?
         }
         Subject::Existing { vm, cold } => start.existing(Vm::claim(&state, vm)?, *cold, timings)?,
+        Subject::Arrival(path) => {
+            let folder = Folder::open(path)?;
+            folder.as_file().lock()?;
+            start.existing(Vm { record: folder.read()?, folder }, false, timings)?
+        }
         Subject::Again(vm) => start.existing(Vm::claim(&state, vm)?, false, timings)?,
     };
+    guest.vmm.arm_brake(&vm.folder)?;
     vm.unlock().and(attached.unlock())?;
     let spec = &vm.record.spec;
     Ok(Keeper {
         timeout: spec.command.timeout.and_then(|timeout| Instant::now().checked_add(timeout)),
         keep: !spec.remove,
         secrets: Secrets::of(&vm.folder)?,
+        place: launch.place.clone(),
+        shedding: None,
         state,
         vm,
         presence,
@@ -169,6 +179,9 @@ impl Start<'_> {
         if vm.record.is_live() {
             bail!(ALREADY_RUNNING);
         }
+        // From before the store is asked, since another host may take the VM a lease after that.
+        let deadline = Lease::of(&vm.folder)?.map(Lease::deadline);
+        vm.make_own(&self.launch.place)?;
         let before = vm.record.clone();
         let mut from = before.clone();
         if before.status != Status::Asleep || cold {
@@ -202,6 +215,10 @@ impl Start<'_> {
                     timings,
                 )?;
                 let presence = Presence::take(&vm.folder)?;
+                if let Subject::Arrival(_) = self.launch.subject {
+                    target::commit(self.state, &mut vm)?;
+                }
+                deadline.map_or(Ok(()), |it| it.enforce(&vm.folder, &guest.vmm))?;
                 vm.record.set_running(&self.launch.tools);
                 // A sleeping VM's memory stops matching its disk here, even if the power fails.
                 vm.folder.write(&vm.record, true)?;

@@ -20,7 +20,7 @@ impl Keeper {
         self.add_spare(slot).map(|()| slot)
     }
 
-    fn seal(&mut self, slot: u8, size: ByteSize) -> Result<()> {
+    pub(super) fn seal(&mut self, slot: u8, size: ByteSize) -> Result<()> {
         let tops = self.open_tops(slot)?;
         if self.guest.seal(&Command::Seal { tops, size })?.contains(&slot) {
             self.spares.remove(&slot);

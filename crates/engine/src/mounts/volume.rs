@@ -84,7 +84,7 @@ impl Volume {
     /// Makes the synced `pile` in `draft` a volume, unless the name is taken. Says whether it has.
     pub fn publish(state: &State, draft: Draft, name: &str, pile: Pile) -> Result<bool> {
         let area = state.open_area(Area::Volumes)?;
-        draft.create_file(WRITER)?;
+        draft.open_file(WRITER, OFlags::RDWR | OFlags::CREATE)?;
         draft.write(&VolumeRecord { created: SystemTime::now(), pile }, true)?;
         let is_new = draft.publish(state, Area::Volumes, name)?.is_ok();
         area.sync().map(|()| is_new)
@@ -98,6 +98,29 @@ impl Volume {
         let draft = state.draft()?;
         let pile = new_pile(&draft, size)?;
         Self::publish(state, draft, name, pile)
+    }
+
+    /// For a VM from another host, with `pile` in `from` as its content. One without layers has
+    /// never been used.
+    pub fn create_for(
+        state: &State,
+        name: &str,
+        vm: &Record,
+        from: &Folder,
+        mut pile: Pile,
+    ) -> Result<()> {
+        let draft = state.draft()?;
+        match pile.files.pop() {
+            Some(_) => {
+                layers::link(&pile.files, from, &draft)?;
+                layers::add_top(&draft, &mut pile.files)?;
+            }
+            None => pile = new_pile(&draft, DEFAULT_SIZE)?,
+        }
+        draft.create_file(WRITER)?.write_all_at(signature(vm).as_bytes(), 0)?;
+        draft.sync_file(WRITER)?;
+        ensure!(Self::publish(state, draft, name, pile)?, taken(name));
+        Ok(())
     }
 
     pub fn ensure(state: &State, name: &str) -> Result<()> {

@@ -21,7 +21,10 @@ impl Service {
             Err(error) => return answer::<()>(&self.client, Err(error)),
         };
         let Snapshot { folder, manifest } = &snapshot;
-        self.pour(manifest, |output| machine::write(folder, &manifest.layers, output));
+        self.pour(manifest, |output| {
+            crate::storage::hollow::complete(&self.place, folder, manifest.layers.all())?;
+            machine::write(folder, &manifest.layers, output)
+        });
     }
 
     /// Answers with `first`, and then sends what `write` writes as a process's output would come.

@@ -119,6 +119,7 @@ fn usage(keeper: Pid) -> Option<Usage> {
 impl Service {
     pub(super) fn list(&self) -> Result<Vec<Record>> {
         self.state.sweep()?;
+        crate::migration::target::sweep(&self.state)?;
         firesteel_jail::sweep();
         Vm::all(&self.state)
     }

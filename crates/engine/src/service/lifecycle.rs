@@ -78,6 +78,10 @@ impl Service {
             !vm.record.is_live() && (force || !asleep),
             "the VM {name} is {status}; stop it first, or use `rm -f`"
         );
+        // While it is moving, its manifest in the store may be the other host's.
+        if crate::migration::Departure::of(&vm.folder)?.is_none() {
+            crate::storage::stowage::forget(&self.place, &vm.folder, &vm.record)?;
+        }
         self.state.withdraw(vm.folder).map(drop)
     }
 

@@ -9,6 +9,8 @@ mod inspect;
 mod lifecycle;
 mod networks;
 mod snapshots;
+mod store;
+mod stowing;
 mod streams;
 mod update;
 mod volumes;
@@ -24,6 +26,8 @@ pub use self::volumes::VolumeDetails;
 use crate::cache;
 use crate::calls::{Call, Order, Place, answer};
 use crate::keepers::{self, order};
+use crate::migration::source::{self, Sender};
+use crate::migration::target;
 use crate::state::State;
 use crate::vm::Vm;
 
@@ -36,7 +40,7 @@ struct Service {
 pub fn serve(client: UnixStream) -> Result<()> {
     let (place, call): (Place, Call) = frame::receive(&client)?;
     let service = Service { state: place.state(), place, client };
-    let client = &service.client;
+    let (client, place) = (&service.client, &service.place);
     match call {
         Call::List => answer(client, service.list()),
         Call::Record(vm) => answer(client, Vm::find(&service.state, &vm).map(|vm| vm.record)),
@@ -82,7 +86,7 @@ pub fn serve(client: UnixStream) -> Result<()> {
         Call::RemoveNetwork(name) => answer(client, service.remove_network(&name)),
         Call::Watch(vm) => service.watch(&vm),
         Call::ChangeSecrets { vm, changes } => {
-            answer(client, crate::secrets::change(&service.state, &vm, changes))
+            answer(client, crate::secrets::change(&service.place, &vm, changes))
         }
         Call::Headroom => answer(client, service.headroom()),
         Call::Capture(vm) => service.capture_frames(&vm),
@@ -95,6 +99,36 @@ pub fn serve(client: UnixStream) -> Result<()> {
         Call::ExportVolume(source) => service.export_volume(&source),
         Call::ImportVolume(name) => answer(client, service.import_volume(&name)),
         Call::DiskUsage => answer(client, service.disk_usage()),
+        Call::Push { what, luggage, replace } => {
+            answer(client, service.push(&what, luggage, replace))
+        }
+        Call::Pull { what, lazy } => answer(client, service.pull(&what, lazy)),
+        Call::Stored(kind) => answer(client, service.stored(kind)),
+        Call::FindStored(kind, name) => answer(client, service.find_stored(kind, &name)),
+        Call::RemoveStored { kind, name, force } => {
+            answer(client, service.remove_stored(kind, &name, force))
+        }
+        Call::PruneStore(pin_life) => answer(client, service.prune_store(pin_life)),
+        Call::Stow { vm, luggage } => answer(client, service.stow(&vm, luggage)),
+        Call::Recall { id, tools } => answer(client, service.recall(&id, tools)),
+        Call::Revoke { id, turn } => answer(client, service.revoke(&id, &turn)),
+        Call::Renew(vm) => answer(client, service.renew(&vm)),
+        Call::Lease { vm, period } => answer(client, service.lease(&vm, period)),
+        Call::Offer(vm) => answer(client, source::offer(place, &vm)),
+        Call::Arrive { offer, tools } => target::receive(place, &offer, tools, client),
+        Call::Depart { offered, departure } => service.pour((), |output| {
+            Sender { place, output, input: client }.send(&offered, departure, |vm, draft| {
+                Ok(service.capture_at_rest(vm, &mut Default::default(), draft)?.layers)
+            })
+        }),
+        Call::Departure(vm) => answer(client, source::departure(place, &vm)),
+        Call::Settle { ticket, wake } => {
+            answer(client, target::settle(place, &ticket, wake.as_deref()))
+        }
+        Call::Conclude { vm, ticket, taken } => {
+            answer(client, source::conclude(place, &vm, &ticket, taken))
+        }
+        Call::Forget(ticket) => answer(client, target::forget(&service.state, &ticket)),
         Call::TryJail => answer(client, firesteel_jail::trial()),
         Call::ClearCache(image) => answer(client, cache::clear(&service.state, image)),
     }

@@ -78,6 +78,7 @@ impl Service {
 
     /// Saves a locked VM that is not running, and gives it the content of `target` instead.
     fn replace(&self, vm: &mut Vm, target: &Snapshot) -> Result<String> {
+        vm.make_own(&self.place)?;
         let saved = &target.source()?.spec;
         let name = vm.record.name();
         let same_cards = saved.network.mode.cards() == vm.record.spec.network.mode.cards();

@@ -66,6 +66,12 @@ impl Service {
                     _ => continue,
                 }
             }
+            if let Some(reason) = &vm.record.remarks.held {
+                bail!(
+                    WrongState
+                        .saying(format_args!("the VM {} is paused: {reason}", vm.record.name()))
+                );
+            }
             if vm.record.status == Status::Paused {
                 bail!(WrongState.saying(format_args!(
                     "the VM {0} is paused; `firesteel resume {0}` lets it run",
@@ -81,6 +87,7 @@ impl Service {
 
     /// Boots a locked VM without its workload, for as long as the client stays.
     fn visit(&self, mut vm: Vm, tools: &Tools) -> Result<()> {
+        vm.make_own(&self.place)?;
         for (files, size) in vm.record.layers.disks(vm.record.spec.disk) {
             layers::settle(&vm.folder, files, size)?;
         }

@@ -31,6 +31,7 @@ impl Service {
             "the VM {name} is now {}; try again",
             status.name()
         );
+        vm.make_own(&self.place)?;
         vm.record.spec = update.applied_to(&vm.record.spec)?;
         let (mounts, bays) = (&vm.record.spec.mounts, &mut vm.record.layers.code);
         shelf::stock(&self.state, &vm.folder, mounts, bays)?;

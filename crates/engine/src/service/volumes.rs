@@ -15,6 +15,7 @@ use crate::mounts::volume::{self, Volume, VolumeRecord};
 use crate::mounts::{Attached, writer};
 use crate::record::Record;
 use crate::state::{Area, Draft};
+use crate::storage::hollow;
 use crate::vm::{self, Vm};
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -90,7 +91,7 @@ impl Service {
     }
 
     /// Gives a draft with the volume's content as of now, as sealed layers.
-    fn capture_volume(&self, source: &VolumeSource) -> Result<(Draft, Pile)> {
+    pub(super) fn capture_volume(&self, source: &VolumeSource) -> Result<(Draft, Pile)> {
         let draft = self.state.draft()?;
         let (name, target) = match source {
             VolumeSource::Named(name) => {
@@ -133,9 +134,10 @@ impl Service {
 
     pub(super) fn export_volume(&self, source: &VolumeSource) {
         match self.capture_volume(source) {
-            Ok((draft, pile)) => {
-                self.pour((), |output| machine::write_pages(&draft, &pile.files, output))
-            }
+            Ok((draft, pile)) => self.pour((), |output| {
+                hollow::complete(&self.place, &draft, &pile.files)?;
+                machine::write_pages(&draft, &pile.files, output)
+            }),
             Err(error) => answer::<()>(&self.client, Err(error)),
         }
     }

@@ -22,6 +22,7 @@ mod login;
 mod logout;
 mod logs;
 mod mcp;
+mod migrate;
 mod network;
 mod pause;
 mod pool;
@@ -48,6 +49,7 @@ mod snapshot;
 mod start;
 mod stats;
 mod stop;
+mod store;
 mod tag;
 mod template;
 mod token;
@@ -127,6 +129,8 @@ enum Command {
     Template(template::Args),
     Pool(pool::Args),
     Mcp(mcp::Args),
+    Migrate(migrate::Args),
+    Store(store::Args),
     Tui(tui::Args),
     Firecracker(firesteel_firecracker::Flags),
     Jailer(firesteel_firecracker::jailer::Flags),
@@ -175,6 +179,8 @@ impl Cli {
             Command::Push(args) => push::run(args),
             Command::Create(args) => create::run(args),
             Command::Start(args) => start::run(args),
+            Command::Migrate(args) => migrate::run(args),
+            Command::Store(args) => store::run(args),
             Command::Stop(args) => stop::run(args),
             Command::Kill(args) => kill::run(args),
             Command::Restart(args) => restart::run(args),

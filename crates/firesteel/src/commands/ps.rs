@@ -49,6 +49,10 @@ pub fn row(vm: &Record) -> [String; 7] {
         command.splice(COMMAND_WIDTH - 1.., ['…']);
     }
     let status = match &vm.status {
+        _ if let Some(url) = &vm.remarks.moving_to => format!("Moving to {url}"),
+        _ if let Some(reason) = &vm.remarks.held => {
+            format!("Paused ({})", reason.split(':').next().unwrap_or_default())
+        }
         Status::Created => "Created".into(),
         Status::Running if let Some(health) = &vm.health => {
             format!("Up {} ({})", age(vm.since), health.name())

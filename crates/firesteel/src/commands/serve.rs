@@ -7,6 +7,7 @@ use std::process::ExitCode;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use clap::{Args as _, FromArgMatches};
+use firesteel_engine::StoreSettings;
 use firesteel_host::Host;
 use firesteel_image::Reference;
 use firesteel_net::policy::domain;
@@ -62,6 +63,12 @@ pub struct Args {
     /// The largest file, archive or image that a request may bring
     #[arg(long, value_name = "SIZE", default_value_t = ByteSize::gib(16))]
     max_upload: ByteSize,
+    /// Let callers move their sandboxes to this server
+    #[arg(long, value_name = "URL")]
+    peer: Vec<String>,
+    /// Do `store set` with this first
+    #[arg(long, value_name = "URL")]
+    store: Option<String>,
     /// Run the VMs in the emulated host, which is no barrier to hostile code
     #[arg(long)]
     emulate: bool,
@@ -126,6 +133,14 @@ pub fn run(mut args: Args) -> Result<ExitCode> {
     );
     let home = firesteel_host::home()?;
     let host = host_for_strangers(&home, args.emulate)?;
+    if let Some(url) = args.store {
+        let old = StoreSettings::of(&home)?;
+        let cache = old.as_ref().map_or(StoreSettings::CACHE, |it| it.cache);
+        // An outage of the store must not keep a server from starting again.
+        if old != Some(StoreSettings::new(url.clone(), cache)) {
+            super::store::set(url, cache)?;
+        }
+    }
     let settings = Settings {
         closed_ports: CLOSED_PORTS
             .into_iter()
@@ -148,6 +163,7 @@ pub fn run(mut args: Args) -> Result<ExitCode> {
         public_url: args.public_url,
         preview_domain: args.preview_domain,
         max_upload: args.max_upload,
+        peers: args.peer,
         grant: args.grant.grant(),
     };
     firesteel_server::serve(&home, host, config, settings).map(|()| ExitCode::SUCCESS)

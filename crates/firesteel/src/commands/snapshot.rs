@@ -5,9 +5,10 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::{Context, Result, bail};
-use firesteel_engine::{Engine, SnapshotDetails};
+use firesteel_engine::{Engine, SnapshotDetails, StoredKind};
 
 use crate::images::store;
+use crate::transfer_flags::{Pull, Push};
 use crate::{listing, outcome, stdio};
 
 /// Save VMs, and manage what has been saved
@@ -50,6 +51,10 @@ enum Action {
         /// A name for the snapshot [default: the one that it had]
         name: Option<String>,
     },
+    /// Copy a snapshot and its image to the object store. Only what that lacks is sent
+    Push(Push),
+    /// Copy a snapshot and its image from the object store
+    Pull(Pull),
     /// Remove snapshots. The VMs that came from them are not affected
     Rm {
         /// Names of snapshots
@@ -78,6 +83,8 @@ pub fn run(args: Args) -> Result<ExitCode> {
         }
         Action::Export { output, name } => export(&name, output),
         Action::Import { input, name } => import(input, name.as_deref()),
+        Action::Push(flags) => flags.run(StoredKind::Snapshot),
+        Action::Pull(flags) => flags.run(StoredKind::Snapshot),
         Action::Rm { names } => outcome::change_each(&names, Engine::remove_snapshot),
     }
 }

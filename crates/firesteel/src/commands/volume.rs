@@ -4,9 +4,10 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::{Context, Result};
-use firesteel_engine::{DEFAULT_VOLUME_SIZE, Engine, VolumeDetails, VolumeSource};
+use firesteel_engine::{DEFAULT_VOLUME_SIZE, Engine, StoredKind, VolumeDetails, VolumeSource};
 use firesteel_proto::ByteSize;
 
+use crate::transfer_flags::{Pull, Push};
 use crate::{listing, outcome};
 
 const SOURCE: &str = "NAME|VM:MOUNT";
@@ -58,6 +59,10 @@ enum Action {
         #[arg(value_name = SOURCE, value_parser = source)]
         source: VolumeSource,
     },
+    /// Back a volume up to the object store, even while it is in use. Only what that lacks is sent
+    Push(Push),
+    /// Make a volume of a backup in the object store
+    Pull(Pull),
     /// Make a volume of an ext4 image
     Import {
         /// The image to read
@@ -109,6 +114,8 @@ pub fn run(args: Args) -> Result<ExitCode> {
         Action::Export { output, source } => {
             crate::engine()?.export_volume(source, &output).map(|()| ExitCode::SUCCESS)
         }
+        Action::Push(flags) => flags.run(StoredKind::Volume),
+        Action::Pull(flags) => flags.run(StoredKind::Volume),
         Action::Import { input, name } => {
             outcome::change_each(&[name], |engine, name| engine.import_volume(&input, name))
         }

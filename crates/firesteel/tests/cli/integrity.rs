@@ -8,7 +8,7 @@ use firesteel_testkit::{Firesteel, Image, User};
 use crate::vm::{Dice, Vm, fresh_name};
 
 #[track_caller]
-fn check(vm: &Vm) {
+pub fn check(vm: &Vm) {
     let output = vm.command(&["exec"]).args(["/checksummer", "wait"]).run();
     assert!(output.text() == "ok\n", "{output:?}\n{}\n{}", vm.ok(&["logs"]), vm.inspect());
 }

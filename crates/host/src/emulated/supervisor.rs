@@ -28,7 +28,7 @@ pub const SUPERVISOR_ROLE: &str = "emulated-host";
 
 /// The frame before each [`Command`]. It changes with that, with [`Reply`], and with any message to
 /// the role that [`supervise`] is given, since an emulated host keeps the one that it started with.
-pub const VERSION: u32 = 3;
+pub const VERSION: u32 = 4;
 
 /// The first frame of the starter's connection.
 #[derive(Serialize, Deserialize)]

@@ -33,14 +33,18 @@ impl DiskImage {
                 return pack::pack(source, None, &file).and_then(|()| Self::identify(file));
             }
             ensure!(kind.is_file(), "it is neither a file nor a folder");
-            let image = Self::identify(File::open(source)?)?;
-            ensure!(
-                !image.needs_recovery,
-                "it is mounted, or was not unmounted; `e2fsck` repairs that"
-            );
-            Ok(image)
+            Self::of_file(File::open(source)?)
         };
         open().with_context(|| format!("cannot use {} as a code disk", source.display()))
+    }
+
+    pub fn of_file(file: File) -> Result<Self> {
+        let image = Self::identify(file)?;
+        ensure!(
+            !image.needs_recovery,
+            "it is mounted, or was not unmounted; `e2fsck` repairs that"
+        );
+        Ok(image)
     }
 
     pub fn open_ext4(source: &Path) -> Result<Self> {

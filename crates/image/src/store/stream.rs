@@ -15,6 +15,8 @@ use crate::limits::Budget;
 use crate::manifest::{read_document, verified};
 use crate::stream::check_digest;
 
+type Convert<'a> = &'a mut dyn FnMut(&mut (dyn Read + Send)) -> Result<()>;
+
 /// An image that has been read and checked. Dropping it leaves nothing in the store.
 pub struct Staged<'a> {
     store: &'a Store,
@@ -43,18 +45,51 @@ impl Store {
 
     /// Reads the image `id`, and not a byte more.
     pub fn read_image(&self, id: &Digest, input: &mut (impl Read + Send)) -> Result<Staged<'_>> {
-        let config = verified(read_document(part(input)?)?, id).context("the configuration")?;
+        let config = read_document(part(input)?)?;
+        self.stage(id, config, |_, convert| {
+            let mut tar = part(input)?;
+            match convert {
+                Some(convert) => convert(&mut tar),
+                None => Ok(io::copy(&mut tar, &mut io::sink()).map(drop)?),
+            }
+        })
+    }
+
+    /// Adds the image `id` with no name. `open` is asked for the tar of each layer that the store
+    /// lacks, by its place in the image.
+    pub fn complete_image<R: Read + Send>(
+        &self,
+        id: &Digest,
+        config: Vec<u8>,
+        mut open: impl FnMut(usize) -> Result<R>,
+    ) -> Result<Image> {
+        let _hold = self.hold()?;
+        let staged = self.stage(id, config, |index, convert| {
+            convert.map_or(Ok(()), |convert| convert(&mut open(index)?))
+        });
+        staged?.install()
+    }
+
+    /// `visit` is called for each layer, with the means to convert its tar if that is needed.
+    fn stage(
+        &self,
+        id: &Digest,
+        config: Vec<u8>,
+        mut visit: impl FnMut(usize, Option<Convert<'_>>) -> Result<()>,
+    ) -> Result<Staged<'_>> {
+        let config = verified(config, id).context("the configuration")?;
         let (parsed, budget, mut layers) = (Config::parse(&config)?, Budget::default(), Vec::new());
         parsed.check()?;
-        for diff_id in &parsed.rootfs.diff_ids {
+        for (index, diff_id) in parsed.rootfs.diff_ids.iter().enumerate() {
             let mut read = || {
-                let mut tar = part(input)?;
-                if let Some(layer) = self.layer(diff_id)? {
-                    io::copy(&mut tar, &mut io::sink())?;
-                    return Ok(layer);
-                }
-                let layer = layer::convert(tar, None, &self.scratch(), &budget)?;
-                check_digest(&layer.diff_id, diff_id).map(|()| layer)
+                let mut found = self.layer(diff_id)?;
+                let is_missing = found.is_none();
+                let mut convert = |tar: &mut (dyn Read + Send)| {
+                    let layer = layer::convert(tar, None, &self.scratch(), &budget)?;
+                    check_digest(&found.insert(layer).diff_id, diff_id)
+                };
+                visit(index, is_missing.then_some(&mut convert))?;
+                found.context("it has not come")
             };
             layers
                 .push(self.explain(read()).with_context(|| format!("layer {}", diff_id.short()))?);

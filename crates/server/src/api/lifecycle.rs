@@ -56,10 +56,12 @@ async fn resume_sandbox(who: Who, sandbox: Used) -> Answer<Json<View>> {
     change(who, sandbox, Engine::resume).await
 }
 
-/// Save a sandbox to the disk, and free its memory. Its next use wakes it.
+/// Save a sandbox to the disk, and to the store if one is set, and free its memory. Its next use wakes it.
 #[utoipa::path(post, path = "/v1/sandboxes/{id}/sleep", tag = "sandboxes", responses((status = 200, description = "The sandbox", body = View)))]
 async fn sleep_sandbox(who: Who, sandbox: Used) -> Answer<Json<View>> {
-    change(who, sandbox, Engine::sleep).await
+    let (tenant, own) = (who.0.tenant.clone(), sandbox.0.sandbox.clone());
+    let asleep = change(who, sandbox, Engine::sleep).await?;
+    blocking(move || tenant.stow_if_asleep(&own).map(|()| asleep)).await
 }
 
 /// Wake a sandbox that sleeps.

@@ -15,6 +15,7 @@ pub mod processes;
 pub mod sandboxes;
 mod stacks;
 mod templates;
+mod travel;
 pub mod uploads;
 mod volumes;
 
@@ -136,6 +137,7 @@ fn guarded() -> Routes {
         uploads::routes(),
         volumes::routes(),
         templates::routes(),
+        travel::routes(),
         stacks::routes(),
     ];
     let all = parts.into_iter().fold(Routes::with_openapi(Document::openapi()), Routes::merge);

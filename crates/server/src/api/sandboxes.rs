@@ -46,6 +46,10 @@ pub struct View {
     image: String,
     /// The snapshot or the sandbox that it is a copy of.
     origin: Option<String>,
+    /// Why it is paused, if nobody has asked for that.
+    paused_because: Option<String>,
+    /// The server that it may have moved to. It does not run here until that is known.
+    moving_to: Option<String>,
     cpus: u8,
     memory_mib: u64,
     disk_mib: u64,
@@ -74,6 +78,8 @@ pub fn view(sandbox: &Sandbox) -> View {
             created: time(vm.created),
             image: spec.image.name.clone(),
             origin: vm.origin.clone(),
+            paused_because: vm.remarks.held.clone(),
+            moving_to: vm.remarks.moving_to.clone(),
             cpus: spec.vcpus,
             memory_mib: spec.memory.0 >> 20,
             disk_mib: spec.disk.0 >> 20,

@@ -14,7 +14,7 @@ use firesteel_devices::virtio::shares::Shares;
 use firesteel_devices::virtio::shelf::Shelf;
 use firesteel_devices::virtio::vsock::Vsock;
 use firesteel_devices::virtio::{self, Memory, SavedDevice, Slot, Wakeups};
-use firesteel_layers::{Disk, Layer, PAGE, Stack};
+use firesteel_layers::{Disk, Layer, PAGE, Supplier};
 use firesteel_proto::vmm::{Device, Extent, Report};
 use kvm_ioctls::VmFd;
 
@@ -106,12 +106,11 @@ impl Board {
             Device::Pmem { files: handles, extents } => {
                 Box::new(self.map_pmem(number, &files(handles), &extents)?)
             }
-            Device::Block { size, below, top, durable } => {
-                let open = || {
-                    let below = Stack::open(files(below), size.0)?;
-                    Layer::recover(top.into_file(), size.0).map(|top| Disk::new(below, top))
-                };
-                let disk = open().context("cannot read a disk")?;
+            Device::Block { size, below, top, durable, supplier } => {
+                let supplier = supplier.map(|socket| Supplier::new(socket.into_file()));
+                let disk = Layer::recover(top.into_file(), size.0)
+                    .and_then(|top| Disk::open(files(below), top, supplier))
+                    .context("cannot read a disk")?;
                 Box::new(Block::new(Layered { disk, durable }, self.disk_errors()))
             }
             Device::Drive { file, writable, may_differ, traits } => {

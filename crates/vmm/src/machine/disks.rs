@@ -7,7 +7,7 @@ use firesteel_devices::virtio::Frozen;
 use firesteel_devices::virtio::block::{Block, Layered};
 use firesteel_devices::virtio::drive::Drive;
 use firesteel_devices::virtio::shelf::Shelf;
-use firesteel_layers::{Disk, Layer, Stack};
+use firesteel_layers::{Disk, Layer};
 use firesteel_proto::ByteSize;
 use firesteel_proto::channel::Handle;
 use firesteel_proto::vmm::{Device, Report, SHELF_SLOT, Tops};
@@ -47,7 +47,7 @@ pub fn seal(
 }
 
 impl Machine {
-    fn freeze(&self, number: u8) -> Result<Frozen<'_>> {
+    pub(super) fn freeze(&self, number: u8) -> Result<Frozen<'_>> {
         Ok(self.slot(number)?.freeze())
     }
 
@@ -63,8 +63,7 @@ impl Machine {
 
     pub fn restack(&self, number: u8, below: Vec<Handle>) -> Result<Report> {
         let mut slot = self.freeze(number)?;
-        let disk = disk(&mut slot)?;
-        disk.restack(Stack::open(files(below), disk.size())?);
+        disk(&mut slot)?.restack(files(below))?;
         Ok(Report::Done)
     }
 

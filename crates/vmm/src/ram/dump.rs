@@ -101,7 +101,7 @@ mod tests {
             rounds in prop::collection::vec((prop::collection::vec((0..SIZE / PAGE, 0..3u8), 0..20), 0..3usize), 1..6),
             onto_its_base: bool,
         ) {
-            let (mut ram, base) = (Ram::new(SIZE, 0, false, Vec::new()).unwrap(), filled(7));
+            let (mut ram, base) = (Ram::new(SIZE, 0, false, Vec::new(), None).unwrap(), filled(7));
             punch(&base, 10 * PAGE, 30 * PAGE).unwrap();
             let file = if onto_its_base { base.try_clone().unwrap() } else { filled(9) };
             ram.load(Some(base)).unwrap();

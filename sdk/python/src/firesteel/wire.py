@@ -286,11 +286,23 @@ Loaded = TypedDict("Loaded", {
     "images": "list[Image]",
 })
 
+Migration = TypedDict("Migration", {
+    #: The URL of one of this server's peers.
+    "to": "str",
+    #: A token for that server, with the scope `manage`.
+    "token": "str",
+})
+
 Move = TypedDict("Move", {
     "from": "str",
     #: Whether what is at `to` may be replaced.
     "replace": NotRequired["bool"],
     "to": "str",
+})
+
+Moved = TypedDict("Moved", {
+    #: How many bytes of RAM and disks were sent.
+    "sent": "int",
 })
 
 #: A whole egress policy. With no allowances of its own, it has all that the token does.
@@ -412,6 +424,11 @@ Pull = TypedDict("Pull", {
     "username": NotRequired["str | None"],
 })
 
+Pushed = TypedDict("Pushed", {
+    #: How many bytes the store did not have yet.
+    "sent": "int",
+})
+
 Removed = TypedDict("Removed", {
     #: The image's id, unless it has other names.
     "deleted": "str | None",
@@ -442,10 +459,14 @@ SandboxInfo = TypedDict("SandboxInfo", {
     "labels": "dict[str, str]",
     "lifetime": "Lifetime",
     "memory_mib": "int",
+    #: The server that it may have moved to. It does not run here until that is known.
+    "moving_to": "str | None",
     "name": "str",
     "network": "Network",
     #: The snapshot or the sandbox that it is a copy of.
     "origin": "str | None",
+    #: Why it is paused, if nobody has asked for that.
+    "paused_because": "str | None",
     #: `created`, `running`, `paused`, `asleep` or `stopped`.
     "status": "str",
     "volumes": "list[SandboxVolume]",
@@ -505,6 +526,24 @@ StackMember = TypedDict("StackMember", {
     "sandbox": "str",
     "service": "str",
     "status": "str",
+})
+
+StorePull = TypedDict("StorePull", {
+    "kind": "Literal['snapshot', 'volume']",
+    #: Whether to answer at once, and fetch its pages as sandboxes need them.
+    "lazy": NotRequired["bool | None"],
+    #: Its name on this server. By default the same.
+    "name": NotRequired["str | None"],
+    "stored_name": "str",
+})
+
+StorePush = TypedDict("StorePush", {
+    "kind": "Literal['snapshot', 'volume']",
+    "name": "str",
+    #: Whether to replace what the store has under that name.
+    "replace": NotRequired["bool | None"],
+    #: Its name in the store. By default the same.
+    "stored_name": NotRequired["str | None"],
 })
 
 Tag = TypedDict("Tag", {

@@ -122,10 +122,12 @@ impl<'a> Server<'a> {
         std::fs::read_to_string(self.place.folder.path().join("log")).unwrap()
     }
 
+    pub fn id(&self) -> u32 {
+        self.process.as_ref().unwrap().id()
+    }
+
     pub fn descriptors(&self) -> usize {
-        std::fs::read_dir(format!("/proc/{}/fd", self.process.as_ref().unwrap().id()))
-            .unwrap()
-            .count()
+        std::fs::read_dir(format!("/proc/{}/fd", self.id())).unwrap().count()
     }
 
     /// It can pull from no registry, unless `flags` allow that.

@@ -23,7 +23,7 @@ pub use self::layout::{
     BOOT_TIMER, KEYBOARD_LINE, SERIAL_LINE, SLOT_SIZE, device_memory_start, growth_start,
     ram_regions, slot_address, slot_line,
 };
-pub use self::state::{restore, save};
+pub use self::state::{check_features, features_offered, features_used, restore, save};
 use crate::bus::{Bus, Line};
 
 /// What Linux must be told about this machine. A panic resets it, which stops the VM.

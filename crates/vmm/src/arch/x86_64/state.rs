@@ -49,6 +49,26 @@ impl Saved for Vcpu {
     const VERSION: u32 = 1;
 }
 
+#[derive(Serialize, Deserialize)]
+struct Features(Vec<kvm_cpuid_entry2>);
+
+impl Saved for Features {
+    const KIND: &str = "x86-64 CPU";
+    const VERSION: u32 = 1;
+}
+
+pub fn features_offered(kvm: &Kvm) -> Result<Section> {
+    Ok(Section::new(&Features(cpuid::offered(kvm)?.as_slice().into())))
+}
+
+pub fn features_used(vcpu: &Section) -> Result<Section> {
+    Ok(Section::new(&Features(vcpu.read::<Vcpu>()?.cpuid)))
+}
+
+pub fn check_features(kvm: &Kvm, used: &Section) -> Result<()> {
+    cpuid::check_covers(cpuid::offered(kvm)?.as_slice(), &used.read::<Features>()?.0)
+}
+
 pub fn save<'a>(
     kvm: &Kvm,
     vm: &VmFd,
