@@ -239,4 +239,35 @@ mod tests {
         assert!(disk.zero(u64::MAX, 2).is_err());
         assert!(!disk.has_changes());
     }
+
+    #[test]
+    fn a_hollow_layer_is_read_only_through_its_supplier() {
+        use std::io::{Read, Write};
+        use std::os::fd::OwnedFd;
+
+        let mut files = Vec::new();
+        let mut hollow = new_layer(&mut files);
+        hollow.claim(0..SIZE);
+        hollow.commit().and_then(|_| Layer::set_tag(hollow.file(), Some([7; 32]))).unwrap();
+        let file = || hollow.file().try_clone().unwrap();
+        assert_eq!(Layer::tag_of(&file()).unwrap(), Some([7; 32]));
+        assert!(Layer::open(file()).is_err() && Layer::recover(file(), SIZE).is_err());
+        assert!(Disk::open(vec![file()], new_layer(&mut files), None).is_err());
+
+        let (mut near, far) = std::os::unix::net::UnixStream::pair().unwrap();
+        let supplier = Supplier::new(OwnedFd::from(far).into());
+        let mut disk = Disk::open(vec![file()], new_layer(&mut files), Some(supplier)).unwrap();
+        let mut page = [0; PAGE as usize];
+        std::thread::scope(|scope| {
+            scope.spawn(|| {
+                near.read_exact(&mut [0; 8]).unwrap();
+                Layer::write_pages(&file(), 0, &[1; SIZE as usize]).unwrap();
+                near.write_all(&[0]).unwrap();
+            });
+            disk.write_at(&mut [IoSlice::new(&[2; 512])], PAGE).unwrap();
+        });
+        disk.read_at(&mut [IoSliceMut::new(&mut page)], PAGE).unwrap();
+        assert_eq!([page[511], page[512]], [2, 1]);
+        Layer::set_tag(&file(), None).and_then(|()| Layer::open(file())).unwrap();
+    }
 }

@@ -6,7 +6,7 @@ use std::thread;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use firesteel_engine::{Destination, Engine};
+use firesteel_engine::{Destination, Engine, Status};
 use firesteel_platform::{Platform, Sandbox, Tenant};
 use firesteel_proto::{ByteSize, lock};
 use serde::{Deserialize, Serialize};
@@ -57,7 +57,7 @@ pub(crate) fn look_after(platform: &'static Platform) {
         Ok(())
     });
     for_each_sandbox(platform, |tenant, sandbox| {
-        if sandbox.record(|it| it.is_live() || it.remarks.is_stowed) {
+        if sandbox.record(|it| it.status != Status::Asleep || it.remarks.is_stowed) {
             return Ok(());
         }
         tenant.stow_if_asleep(sandbox).with_context(|| format!("cannot store {}", sandbox.name))

@@ -46,8 +46,8 @@ impl Engine {
         self.call(Call::PruneStore(pin_life))
     }
 
-    /// Stores a VM under its id. One that is live carries on here. Any other is then free for any
-    /// host to wake, unless it has run meanwhile.
+    /// Stores a VM under its id. One that is live carries on here. One that sleeps is then free for any
+    /// host to wake, unless it has woken meanwhile.
     pub fn stow(&self, vm: &str, luggage: String) -> Result<()> {
         self.call(Call::Stow { vm: vm.into(), luggage })
     }

@@ -41,6 +41,14 @@ pub fn serve(client: UnixStream) -> Result<()> {
     let (place, call): (Place, Call) = frame::receive(&client)?;
     let service = Service { state: place.state(), place, client };
     let (client, place) = (&service.client, &service.place);
+    let frees_layers = matches!(
+        call,
+        Call::Remove { .. }
+            | Call::Discard(_)
+            | Call::RemoveSnapshot(_)
+            | Call::RemoveVolume(_)
+            | Call::ClearCache(_)
+    );
     match call {
         Call::List => answer(client, service.list()),
         Call::Record(vm) => answer(client, Vm::find(&service.state, &vm).map(|vm| vm.record)),
@@ -132,7 +140,7 @@ pub fn serve(client: UnixStream) -> Result<()> {
         Call::TryJail => answer(client, firesteel_jail::trial()),
         Call::ClearCache(image) => answer(client, cache::clear(&service.state, image)),
     }
-    Ok(())
+    if frees_layers { crate::storage::hollow::sweep(place) } else { Ok(()) }
 }
 
 impl Service {

@@ -52,9 +52,7 @@ impl Service {
     ) -> Result<()> {
         let (place, depot, key) = (&self.place, &Depot::open(&self.place)?, kind.key(stored)?);
         let (parcel, _) = Parcel::read(depot, &key)?.ok_or_else(|| kind.missing(stored))?;
-        self.state.sweep()?;
-        // Whoever may only read the store has left no pins.
-        let _ = hollow::sweep(place, depot);
+        self.state.sweep().and_then(|()| hollow::sweep(place))?;
         let check = || if lazy { parcel.check_unchanged(depot, &key) } else { Ok(()) };
         match parcel.content.clone() {
             Content::Snapshot(mut manifest) => {
@@ -100,6 +98,6 @@ impl Service {
 
     pub(super) fn prune_store(&self, pin_life: Option<Duration>) -> Result<Pruned> {
         let depot = Depot::open(&self.place)?;
-        hollow::sweep(&self.place, &depot).and_then(|()| depot.prune(pin_life))
+        hollow::sweep(&self.place).and_then(|()| depot.prune(pin_life))
     }
 }

@@ -29,13 +29,12 @@ impl Service {
             return Ok(());
         }
         vm.record.check_stowable()?;
+        ensure!(vm.record.has_processes(), super::not_running(&vm));
         let (depot, before) = (&Depot::open(place)?, vm.record.clone());
         let (draft, manifest) = self.capture(vm)?;
         let mut record = before.for_elsewhere(manifest.layers);
-        if record.is_live() {
-            ensure!(record.layers.memory.is_some(), WrongState.saying("the VM has just stopped"));
-            record.set_status(Status::Asleep);
-        }
+        ensure!(record.layers.memory.is_some(), WrongState.saying("the VM has just stopped"));
+        record.set_status(Status::Asleep);
         let content =
             |secrets, lease| Content::Vm { record: record.clone().into(), secrets, lease };
         let mut parcel = Parcel::new(content(Secrets::default(), None), luggage);
@@ -65,7 +64,7 @@ impl Service {
             ..(**record).clone()
         };
         export::check(&record.spec, &record.layers).and(record.check_stowable())?;
-        ensure!(record.id.as_str() == id && !record.is_live(), "{key} is damaged");
+        ensure!(record.id.as_str() == id && record.status == Status::Asleep, "{key} is damaged");
         // Locked, if it is there and out of date.
         let stale = |record: &Record| {
             let found =

@@ -24,6 +24,9 @@ use crate::folder::{Document, Folder};
 use crate::layers::{self, FileName};
 use crate::state::Area;
 
+/// It is there if the pin may be in the store.
+const PINNED: &str = "pinned";
+
 #[derive(Serialize, Deserialize)]
 struct Note {
     file: FileName,
@@ -65,13 +68,23 @@ pub fn obtain(
     };
     let Note { file, pin } = folder.read()?;
     layers::link([&file], &folder, to)?;
-    // Whoever may only read the store cannot keep its chunks from being pruned.
-    let is_pinned = lazy && depot.write(&pin, String::new(), If::Always).is_ok();
+    let is_pinned = lazy && try_pin(depot, &folder, &pin)?;
     drop(folder);
     if !is_pinned {
         complete(place, to, std::slice::from_ref(&file))?;
     }
     Ok(file)
+}
+
+/// Whoever may only read the store cannot keep its chunks from being pruned.
+fn try_pin(depot: &Depot, folder: &Folder, pin: &str) -> Result<bool> {
+    let is_first = folder.create_file(PINNED).is_ok();
+    folder.sync()?;
+    let is_pinned = depot.write(pin, String::new(), If::Always).is_ok();
+    if is_first && !is_pinned {
+        folder.remove_file(PINNED)?;
+    }
+    Ok(is_pinned)
 }
 
 /// Fills those of the layers that are hollow.
@@ -87,7 +100,7 @@ pub fn complete<'a>(
 }
 
 /// Lets go of the layers that are whole by now, or that nothing else has.
-pub fn sweep(place: &Place, depot: &Depot) -> Result<()> {
+pub fn sweep(place: &Place) -> Result<()> {
     let state = place.state();
     for name in state.names(Area::Hollow)? {
         let Some(folder) = state.open(Area::Hollow, &name)? else { continue };
@@ -97,7 +110,9 @@ pub fn sweep(place: &Place, depot: &Depot) -> Result<()> {
         let Note { file, pin } = folder.read()?;
         if folder.stat(&file)?.st_nlink == 1 || Layer::tag_of(&folder.read_file(&file)?)?.is_none()
         {
-            depot.delete(&pin)?;
+            if folder.stat(PINNED).is_ok() {
+                Depot::open_if_set(place)?.map_or(Ok(()), |depot| depot.delete(&pin))?;
+            }
             state.withdraw(folder)?;
         }
     }
@@ -169,7 +184,7 @@ impl Hollow {
         self.fetch_all(numbers, is_wanted)?;
         Layer::set_tag(&self.writer()?, None).context("cannot write a layer")?;
         // A pin that stays now goes with a later sweep.
-        let _ = Depot::open(&self.place).and_then(|depot| sweep(&self.place, &depot));
+        let _ = sweep(&self.place);
         Ok(())
     }
 

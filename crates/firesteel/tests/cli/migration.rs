@@ -3,7 +3,8 @@
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, Mutex};
 
-use firesteel_testkit::{Fate, Link, Passage, Signal, tool};
+use firesteel_testkit::{Fate, Link, Passage, Signal};
+use rustix::process::{Pid, kill_process};
 use serde_json::{Value, json};
 
 use crate::server::{Server, eventually};
@@ -108,9 +109,10 @@ fn a_checksumming_guest_survives_a_fault_at_each_step() {
             if !own.load(SeqCst)
                 && observer.lock().unwrap().step(&it, &id, is_at_rest) == Some(step)
             {
-                pid.iter()
-                    .for_each(|pid| drop(tool("kill").args(["-KILL", &pid.to_string()]).run()));
                 own.store(true, SeqCst);
+                pid.into_iter().for_each(|pid| {
+                    kill_process(Pid::from_raw(pid as i32).unwrap(), Signal::KILL).unwrap()
+                });
             }
             if own.load(SeqCst) { Fate::Cut } else { Fate::Pass }
         });

@@ -3,9 +3,10 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 
-use firesteel_testkit::{Fate, Image, Storage};
+use firesteel_testkit::{Fate, Firesteel, Image, Storage, User, on_kvm_host, tool};
 
 use super::{Pair, STORAGE, exports};
+use crate::vm::Vm;
 use crate::workplace::Workplace;
 
 const FILL: &str = "head -c 6m /dev/urandom | tee /dev/shm/data /data >/v/data; sync";
@@ -92,4 +93,29 @@ fn a_store_that_cannot_be_used_is_not_set() {
     place.fails(&wrong_key, "cannot use s3://bucket");
     place.fails("fs store set bucket", "s3://BUCKET[/PREFIX] or a folder's absolute path");
     place.fails("fs store ls", "no store is set");
+}
+
+/// Within an emulated host, only root has userfaultfd.
+#[test]
+fn a_folder_serves_as_a_store_with_userfaultfd_or_without() {
+    on_kvm_host(|| {
+        for user in User::all() {
+            let firesteel = Firesteel::private(user);
+            let place = Workplace::of(&firesteel);
+            let sum = place.ok(
+                "fs store set $PWD/store; idle a; within a 'head -c 2m /dev/urandom | tee /dev/shm/data | md5sum'
+                fs snapshot create ${N}a s; fs snapshot push s; fs snapshot rm s",
+            );
+            let read = "fs restore --name ${N}b s; within b 'md5sum </dev/shm/data'";
+            assert_eq!(place.ok(read), sum);
+            let vm = Vm { firesteel: &firesteel, name: format!("{}b", place.prefix) };
+            let open =
+                tool("ls").args(["-l", &format!("/proc/{}/fd", vm.inspect()["vmm_pid"])]).run();
+            // Only root can look into a jail.
+            if rustix::process::geteuid().is_root() {
+                let is_permitted = place.run("test -w /dev/userfaultfd").status.success();
+                assert_eq!(open.succeeds().contains("[userfaultfd]"), is_permitted);
+            }
+        }
+    });
 }
