@@ -11,7 +11,9 @@ use firesteel_proto::mounts::{Content, Format};
 use crate::export::{envelope, machine, read_description};
 use crate::folder::{Folder, parse};
 use crate::mounts::volume::VolumeRecord;
-use crate::{Manifest, NetMode, Network, Record, Status, VmSpec};
+use crate::storage::parcel::{Content as Stored, Parcel};
+use crate::storage::stowage::Stowage;
+use crate::{Departure, Manifest, NetMode, Network, Record, Status, VmSpec};
 
 fn check_spec(spec: &VmSpec) {
     spec.check().unwrap();
@@ -107,4 +109,30 @@ fn an_export_of_format_1_opens() {
         layer.file().read_exact_at(&mut pages, Layer::position(start)).unwrap();
         assert!(layer.owned().iter().eq([&(start..start + 8192)]) && pages == [byte; 8192]);
     }
+}
+
+#[test]
+fn manifests_of_format_1_in_a_store_open() {
+    let lines = include_str!("../samples/manifests-1.jsonl").lines();
+    let parcels = Vec::from_iter(lines.map(|line| Parcel::parse("sample", line).unwrap()));
+    let [Stored::Snapshot(manifest), Stored::Volume(size), Stored::Vm { record, secrets, lease }] =
+        [0, 1, 2].map(|at| &parcels[at].content)
+    else {
+        panic!("they have changed their kinds");
+    };
+    [manifest.spec().unwrap(), &record.spec].into_iter().for_each(check_spec);
+    assert_eq!((*size, &*secrets.values["KEY"]), (ByteSize::mib(16), "hidden"));
+    assert_eq!(lease.unwrap().period, Duration::from_secs(30));
+
+    let own =
+        |stage| parse::<Stowage>(format!(r#"{{"format":1,"key":"4","stage":{stage}}}"#).as_bytes());
+    let stages = [r#""held""#, r#"{"released":"0"}"#, r#"{"released":"111111111111111111111111"}"#];
+    assert_eq!(stages.map(|it| own(it).unwrap().may_take(&parcels[2])), [false, false, true]);
+}
+
+#[test]
+fn a_departure_of_format_1_opens() {
+    let text = br#"{"format":1,"url":"https://b","token":"t","ticket":{"host":"1","number":"2"},"runs":true}"#;
+    let Departure { url, token, runs, .. } = parse(text).unwrap();
+    assert_eq!((&*url, token.as_deref(), runs), ("https://b", Some("t"), true));
 }

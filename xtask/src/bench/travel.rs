@@ -25,7 +25,7 @@ pub fn rows() -> [Row; 1] {
         target: 10.0,
         warm_ups: 0,
         turns: 3,
-        host_mib: 6144,
+        host_mib: 3072,
     }]
 }
 
@@ -37,12 +37,12 @@ fn run(lab: &Lab, side: &str, words: &str) -> Result<String> {
     Ok(command(lab, side, words)?.run().succeeds())
 }
 
-/// The longest that the guest, with 1 GiB of RAM written, goes without seeing the wall clock.
+/// The longest that the guest, with 256 MiB of RAM written, goes without seeing the wall clock.
 fn pause<const LIVE: bool>(lab: &Lab, subject: Subject) -> Result<Duration> {
     firesteel::have(lab, subject).and_then(|()| settle())?;
     let socket = lab.state(OTHER)?.join("socket");
     let serve = command(lab, OTHER, "serve --keep-disk 0 --socket")?.arg(&socket).spawn();
-    run(lab, SIDE, &format!("run -d -m 1280m --name vm {} /scribbler 512", subject.image.name))?;
+    run(lab, SIDE, &format!("run -d -m 384m --name vm {} /scribbler 128", subject.image.name))?;
     let watches = |_| {
         command(lab, SIDE, "exec vm /scribbler watch").is_ok_and(|it| {
             thread::sleep(Duration::from_secs(1));

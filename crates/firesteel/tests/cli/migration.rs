@@ -80,7 +80,22 @@ impl Observer {
 }
 
 #[test]
+fn a_checksumming_guest_survives_a_fault_in_its_pause() {
+    go_through(vec![(Step::Take, Some(0)), (Step::Taken, Some(1))]);
+}
+
+#[test]
+#[ignore = "it takes minutes; `make test-cluster` runs it"]
 fn a_checksumming_guest_survives_a_fault_at_each_step() {
+    use Step::*;
+    let steps = [Offer, Image, FirstRound, LastRound, Take, Taken, Forget].into_iter();
+    go_through(
+        steps.flat_map(|step| [None, Some(0), Some(1)].map(|victim| (step, victim))).collect(),
+    );
+}
+
+/// Each cuts the link at its step, may kill the source (0) or the target (1), and ends in one more move.
+fn go_through(trials: Vec<(Step, Option<usize>)>) {
     let ((mut servers, links), layout) =
         (two_servers(), firesteel_testkit::Image::CHECKSUMMER.layout());
     let start =
@@ -92,10 +107,7 @@ fn a_checksumming_guest_survives_a_fault_at_each_step() {
     };
     check(&servers[0]);
     use Step::*;
-    let steps = [Offer, Image, FirstRound, LastRound, Take, Taken, Forget];
-    let trials =
-        steps.into_iter().flat_map(|step| [None, Some(0), Some(1)].map(|victim| (step, victim)));
-    for (number, (step, victim)) in trials.enumerate() {
+    for (number, (step, victim)) in trials.into_iter().enumerate() {
         let (from, to) = (number % 2, (number + 1) % 2);
         let victim = victim.map(|side| [from, to][side]);
         let (has_struck, observer) =
