@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
@@ -105,6 +106,11 @@ impl Tenant {
         self.remove_as(sandbox, "removed")
     }
 
+    /// Removes this host's copy of one that another host has.
+    pub fn yield_up(&self, sandbox: &Sandbox) -> Result<()> {
+        self.remove_as(sandbox, "moved")
+    }
+
     fn remove_as(&self, sandbox: &Sandbox, why: &'static str) -> Result<()> {
         self.space.engine.discard(&sandbox.handle)?;
         self.strike(&mut lock(&self.census), sandbox, why);
@@ -143,7 +149,9 @@ impl Tenant {
             let mut census = lock(&self.census);
             let is_gone = |it: &&Arc<Sandbox>| !ids.contains(&*it.id) && lock(&it.record).1 < began;
             for sandbox in Vec::from_iter(census.by_id.values().filter(is_gone).cloned()) {
-                self.strike(&mut census, &sandbox, "removed");
+                let was_leaving = sandbox.is_leaving.load(SeqCst)
+                    || sandbox.record(|it| it.remarks.moving_to.is_some());
+                self.strike(&mut census, &sandbox, if was_leaving { "moved" } else { "removed" });
             }
             for vm in &vms {
                 let (id, is_unborn) =

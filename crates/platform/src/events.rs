@@ -13,7 +13,7 @@ const KEPT: usize = 10_000;
 pub struct Event {
     /// Its time, in microseconds since the Unix epoch. Each is above the one before.
     pub id: u64,
-    /// A status, `removed` or `expired`. After `gap`, some events are missing.
+    /// A status, `removed`, `expired`, or `moved` to another server. After `gap`, some events are missing.
     #[serde(rename = "type")]
     pub kind: &'static str,
     pub sandbox: Option<String>,

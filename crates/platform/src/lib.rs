@@ -11,6 +11,7 @@ mod code;
 mod creation;
 mod drawer;
 mod events;
+mod failover;
 mod grant;
 mod pools;
 mod previews;
@@ -48,6 +49,7 @@ pub use crate::code::{
 pub use crate::creation::Newborn;
 pub use crate::drawer::create as create_folder;
 pub use crate::events::{Event, Events};
+pub use crate::failover::checkpoint_interval;
 pub use crate::grant::{Folder, Grant, Scope};
 pub use crate::pools::{Pool, PoolStatus};
 pub use crate::previews::{Preview, Signer};
@@ -56,7 +58,7 @@ pub use crate::sandbox::{Lifetime, Replay, Sandbox, Use};
 pub use crate::space::Space;
 pub use crate::templates::{Definition, Template};
 pub use crate::tenant::Tenant;
-pub use crate::tokens::{TOKEN_PREFIX, Token, Tokens};
+pub use crate::tokens::{Keyring, TOKEN_PREFIX, Token, Tokens};
 pub use crate::wishes::{Change, DiskMount, Forking, Network, NewSandbox, SandboxVolume, mib};
 
 const CENSUS: Duration = Duration::from_secs(1);

@@ -9,6 +9,7 @@ use ring::{digest, hmac};
 
 const BODY: usize = 20;
 const TAG: usize = 16;
+const KEY: &str = "preview.key";
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Preview {
@@ -42,9 +43,20 @@ impl Preview {
 pub struct Signer(hmac::Key);
 
 impl Signer {
+    pub fn new(key: &[u8; 32]) -> Self {
+        Self(hmac::Key::new(hmac::HMAC_SHA256, key))
+    }
+
+    /// Has this home's next server sign with `key`.
+    pub fn install(home: &Path, key: &[u8; 32]) -> Result<()> {
+        let folder = crate::folder(home);
+        crate::drawer::create(&folder)?;
+        firesteel_image::write_file(&folder.join(KEY), |output| Ok(output.write_all(key)?))
+    }
+
     /// The key is made once, so that URLs outlive the server.
     pub(crate) fn open(folder: &Path) -> Result<Self> {
-        let path = folder.join("preview.key");
+        let path = folder.join(KEY);
         if !fs_err::exists(&path)? {
             firesteel_image::write_file(&path, |output| Ok(output.write_all(&random::<32>())?))?;
         }

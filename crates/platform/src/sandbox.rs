@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::ops::Deref;
+use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Mutex, OnceLock};
 use std::time::{Duration, Instant};
 
@@ -55,6 +56,8 @@ pub struct Sandbox {
     pub name: String,
     /// For the engine.
     pub handle: String,
+    /// Whether this server is sending it to another.
+    pub is_leaving: AtomicBool,
     /// With the time at which it was known to be true.
     pub(crate) record: Mutex<(Record, Instant)>,
     pub(crate) note: Mutex<Note>,
@@ -94,6 +97,7 @@ impl Sandbox {
             id: record.id.to_string(),
             name: record.name().into(),
             handle: record.handle(),
+            is_leaving: false.into(),
             record: (record, now).into(),
             note: note.into(),
             processes: Mutex::default(),

@@ -214,12 +214,13 @@ impl Space {
             .map_or(seconds_now(), |it| it.created);
         let template =
             Template { name: name.into(), hash: hash.to_string(), snapshot, created, definition };
+        // First, so that a template that the store lacks is one that has been removed.
+        if stored.is_none() && self.engine.has_store()? {
+            self.push_template(&template).context("cannot put it in the store")?;
+        }
         self.templates.put(name, &template)?;
         drop((turn, hold));
         old.iter().try_for_each(|old| self.release(store, old))?;
-        if stored.is_none() && self.engine.has_store()? {
-            self.push_template(&template).context("it is on this host, but not in the store")?;
-        }
         Ok(template)
     }
 
@@ -294,8 +295,13 @@ impl Space {
         if self.stored_template(name)?.is_some() {
             self.engine.remove_stored(firesteel_engine::StoredKind::Template, name, false)?;
         }
-        self.templates.remove(name).and_then(|_| self.templates.sync())?;
-        self.release(store, &template)
+        self.forget_template(store, &template)
+    }
+
+    /// Removes it from this host alone.
+    pub fn forget_template(&self, store: &Store, template: &Template) -> Result<()> {
+        self.templates.remove(&template.name).and_then(|_| self.templates.sync())?;
+        self.release(store, template)
     }
 
     /// Removes the snapshot and the image that it was set up in, unless something else has them.

@@ -27,6 +27,10 @@ pub struct Tenant {
 }
 
 impl Tenant {
+    pub fn images(&self) -> Result<firesteel_image::Store> {
+        firesteel_image::Store::open(&self.images)
+    }
+
     pub(crate) fn new(home: &Path, host: Host, name: &str, is_transient: bool) -> Result<Self> {
         let (census, counting, stocks, tally) = Default::default();
         Ok(Self {

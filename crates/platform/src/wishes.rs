@@ -47,6 +47,9 @@ pub struct NewSandbox {
     pub code_disks: Vec<DiskMount>,
     pub volumes: Vec<SandboxVolume>,
     pub shares: Vec<SandboxShare>,
+    /// In a cluster, it is saved to the store this often, and wakes from there if its node is lost.
+    #[schema(minimum = 1)]
+    pub failover_seconds: Option<u32>,
     pub lifetime: Lifetime,
 }
 
@@ -231,7 +234,8 @@ impl Change {
 
 impl NewSandbox {
     pub(crate) fn update(&self) -> Result<Update> {
-        let update = update(&self.labels, &self.env, &self.network, &self.code_disks)?;
+        let mut update = update(&self.labels, &self.env, &self.network, &self.code_disks)?;
+        update.labels.extend(self.failover_label()?);
         Ok(Update { vcpus: self.cpus, memory: self.memory_mib.map(mib), ..update })
     }
 

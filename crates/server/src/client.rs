@@ -62,6 +62,9 @@ impl Client {
                 let uri: Uri = url.parse().with_context(|| format!("{url} is no URL"))?;
                 Way::Tcp(uri, (scheme == "https").then(tls::connector).transpose()?)
             }
+            Some(("node", _)) if let Some(trust) = tls::NODES.get() => {
+                Way::Tcp(url.parse()?, Some(trust.clone().into()))
+            }
             _ => bail!("{url:?} does not start with https://, http:// or unix://"),
         };
         let runtime =
@@ -92,6 +95,7 @@ impl Client {
         listen::tune(&stream)?;
         match tls {
             Some(tls) => {
+                let host = if uri.scheme_str() == Some("node") { tls::NODE_NAME } else { host };
                 ask(tls.connect(host.to_owned().try_into()?, stream).await?, request).await
             }
             None => ask(stream, request).await,

@@ -36,6 +36,7 @@ pub enum Code {
     Internal,
     BadGateway,
     NoCapacity,
+    Unreachable,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
@@ -52,7 +53,7 @@ impl Code {
         ApiError {
             code: self,
             message: message.to_string(),
-            retryable: matches!(self, Self::NoCapacity | Self::TooManyRequests),
+            retryable: matches!(self, Self::NoCapacity | Self::TooManyRequests | Self::Unreachable),
         }
     }
 
@@ -72,7 +73,7 @@ impl Code {
             Self::TooManyRequests => StatusCode::TOO_MANY_REQUESTS,
             Self::Internal => StatusCode::INTERNAL_SERVER_ERROR,
             Self::BadGateway => StatusCode::BAD_GATEWAY,
-            Self::NoCapacity => StatusCode::SERVICE_UNAVAILABLE,
+            Self::NoCapacity | Self::Unreachable => StatusCode::SERVICE_UNAVAILABLE,
         }
     }
 

@@ -7,6 +7,7 @@ mod bodies;
 mod client;
 mod e2b;
 mod error;
+pub mod extension;
 mod extract;
 mod idempotency;
 mod journal;
@@ -51,6 +52,7 @@ pub struct Config {
     pub peers: Vec<String>,
     /// For a caller on the socket who has no token.
     pub grant: Grant,
+    pub extension: Option<&'static dyn extension::Extension>,
 }
 
 struct App {
@@ -89,7 +91,7 @@ impl App {
     }
 }
 
-fn block_on(work: impl Future<Output = Result<()>>) -> Result<()> {
+pub fn block_on(work: impl Future<Output = Result<()>>) -> Result<()> {
     let runtime = tokio::runtime::Builder::new_multi_thread()
         .max_blocking_threads(2 * listen::MOST_CONNECTIONS)
         .enable_all()

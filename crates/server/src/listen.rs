@@ -33,7 +33,7 @@ use crate::{App, api, preview};
 /// For each listener.
 pub const MOST_CONNECTIONS: usize = 4096;
 /// For the handshake and for each request's head, and so also between two requests.
-const PATIENCE: Duration = Duration::from_secs(10);
+pub const PATIENCE: Duration = Duration::from_secs(10);
 const LONGEST_HEAD: usize = 256 << 10;
 /// A peer that has acknowledged nothing for this long has gone.
 const SILENCE: Duration = Duration::from_secs(60);
@@ -98,6 +98,11 @@ async fn converse(
             (request.map(|body| Body::new(Skipped::new(Body::new(body)))), router.clone());
         request.extensions_mut().insert(peer);
         async move {
+            if let Some(extension) = app.config.extension
+                && let Some(response) = extension.intercept(&mut request).await
+            {
+                return Ok(response);
+            }
             match preview::Address::of(app, &request) {
                 Some(address) => Ok::<_, Infallible>(
                     preview::forward(app, address, request).await.into_response(),
@@ -106,14 +111,18 @@ async fn converse(
             }
         }
     });
+    // What goes wrong here, the peer has done.
+    let _ = http().serve_connection(TokioIo::new(stream), answer).with_upgrades().await;
+}
+
+pub fn http() -> hyper::server::conn::http1::Builder {
     let mut http = hyper::server::conn::http1::Builder::new();
     http.timer(TokioTimer::new()).header_read_timeout(PATIENCE).max_buf_size(LONGEST_HEAD);
-    // What goes wrong here, the peer has done.
-    let _ = http.serve_connection(TokioIo::new(stream), answer).with_upgrades().await;
+    http
 }
 
 /// Gives each connection a task, and waits while there are too many.
-async fn accept_all<S, F: Future<Output = ()> + Send + 'static>(
+pub async fn accept_all<S, F: Future<Output = ()> + Send + 'static>(
     accept: impl Fn(&mut task::Context<'_>) -> Poll<io::Result<S>>,
     serve: impl Fn(S) -> F,
 ) {
@@ -167,6 +176,7 @@ pub async fn run(app: &'static App, tls: Option<TlsAcceptor>) -> Result<()> {
     let (router, path, mut urls) = (api::router(app), &app.config.socket, Vec::new());
     let [mut interrupt, mut terminate] =
         [signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?];
+    app.config.extension.map(|it| it.start(app.platform)).transpose()?;
     for address in &app.config.listen {
         let listener = TcpListener::bind(address)
             .await

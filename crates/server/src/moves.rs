@@ -1,6 +1,7 @@
 //! Sending sandboxes to other servers and to the store, and finishing what a failure has left open.
 
 use std::collections::BTreeSet;
+use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, Mutex};
 use std::thread;
 use std::time::Duration;
@@ -36,9 +37,11 @@ pub fn destination(url: &str, token: Option<String>) -> Result<Destination> {
 pub fn migrate(tenant: &Tenant, vm: &str, url: &str, token: &str) -> Result<Moved> {
     let (sandbox, to) = (tenant.find(vm)?, destination(url, Some(token.into()))?);
     let is_first = lock(&UNDER_WAY).insert(sandbox.id.clone());
+    sandbox.is_leaving.store(true, SeqCst);
     let moved = tenant.own_space().migrate(&sandbox.handle, &to);
     lock(&UNDER_WAY).retain(|id| !is_first || *id != sandbox.id);
     let seen = tenant.refresh();
+    sandbox.is_leaving.store(moved.is_ok(), SeqCst);
     moved.and_then(|ByteSize(sent)| seen.map(|()| Moved { sent }))
 }
 

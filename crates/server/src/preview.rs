@@ -44,16 +44,20 @@ const ORIGIN_WIDE: [&str; 8] = [
 ];
 
 pub struct Address {
-    token: String,
+    pub token: String,
     /// The path and the query, as the guest is to see them.
     rest: String,
     by_path: bool,
 }
 
 impl Address {
-    pub fn of(app: &App, request: &Request) -> Option<Self> {
+    pub(crate) fn of(app: &App, request: &Request) -> Option<Self> {
+        Self::within(app.config.preview_domain.as_ref(), request)
+    }
+
+    pub fn within(domain: Option<&String>, request: &Request) -> Option<Self> {
         let whole = request.uri().path_and_query().map_or("/", |it| it.as_str());
-        let subdomain = app.config.preview_domain.as_ref().and_then(|domain| {
+        let subdomain = domain.and_then(|domain| {
             let host = request
                 .headers()
                 .get(header::HOST)?
@@ -86,7 +90,7 @@ fn retain(headers: &mut HeaderMap, name: HeaderName, keep: impl Fn(&str) -> bool
 }
 
 /// Drops what is for one hop alone. A wish for another protocol stays, if it `may_upgrade`.
-fn end_to_end(headers: &mut HeaderMap, may_upgrade: bool) {
+pub fn end_to_end(headers: &mut HeaderMap, may_upgrade: bool) {
     let upgrade = headers.get(header::UPGRADE).filter(|_| may_upgrade).cloned();
     let named = headers
         .get_all(header::CONNECTION)

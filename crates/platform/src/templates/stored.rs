@@ -13,7 +13,7 @@ fn transfer(template: &Template) -> Transfer {
 
 impl Space {
     /// `None` too if no store is set.
-    pub(super) fn stored_template(&self, name: &str) -> Result<Option<Template>> {
+    pub fn stored_template(&self, name: &str) -> Result<Option<Template>> {
         if !self.engine.has_store()? {
             return Ok(None);
         }

@@ -35,7 +35,7 @@ pub fn routes() -> Routes {
 pub struct View {
     id: String,
     name: String,
-    /// `created`, `running`, `paused`, `asleep` or `stopped`.
+    /// `created`, `running`, `paused`, `asleep` or `stopped`. A cluster also lists `unreachable`.
     status: &'static str,
     /// If it has stopped.
     exit_code: Option<u8>,
@@ -58,6 +58,7 @@ pub struct View {
     code_disks: Vec<DiskMount>,
     volumes: Vec<SandboxVolume>,
     lifetime: Lifetime,
+    failover_seconds: Option<u64>,
 }
 
 pub fn view(sandbox: &Sandbox) -> View {
@@ -94,6 +95,7 @@ pub fn view(sandbox: &Sandbox) -> View {
                 .collect(),
             network,
             lifetime,
+            failover_seconds: firesteel_platform::checkpoint_interval(vm).map(|it| it.as_secs()),
         }
     })
 }
@@ -108,6 +110,7 @@ pub async fn create(
     if let Some((sandbox, first)) = replay.as_ref().and_then(|it| caller.tenant.replayed(&it.key)) {
         return if Some(first) == replay { Ok(sandbox) } else { Err(idempotency::reused()) };
     }
+    let insurer = crate::extension::insurer(app, &wish)?;
     let newborn = match caller.lease(&wish)? {
         Some(leased) if leased.is_complete(&wish) => leased,
         leased => {
@@ -116,7 +119,11 @@ pub async fn create(
         }
     };
     app.metrics.start(&newborn);
-    Ok(caller.claim(newborn, replay)?.remove(0))
+    let sandbox = caller.claim(newborn, replay)?.remove(0);
+    match insurer {
+        Some(it) => blocking(move || it.insure(&caller.tenant, &sandbox).map(|()| sandbox)).await,
+        None => Ok(sandbox),
+    }
 }
 
 /// Make a sandbox. It is running when this answers.

@@ -324,7 +324,7 @@ async fn list(Who(caller): Who, Query(filter): Query<Filter>) -> Answer<Response
         let age = it
             .record(|vm| vm.created.duration_since(SystemTime::UNIX_EPOCH))
             .unwrap_or_default()
-            .as_micros() as u64;
+            .as_millis() as u64;
         format!("{:020}-{}", if filter.order.as_deref() == Some("asc") { age } else { !age }, it.id)
     };
     Paging { after: filter.next_token.clone(), limit: filter.limit }
