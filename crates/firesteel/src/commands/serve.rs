@@ -74,6 +74,8 @@ pub struct Args {
     emulate: bool,
     #[command(flatten)]
     grant: GrantFlags,
+    #[command(flatten)]
+    node: super::cluster::NodeFlags,
 }
 
 fn flags_in(path: &Path) -> Result<Vec<OsString>> {
@@ -132,6 +134,9 @@ pub fn run(mut args: Args) -> Result<ExitCode> {
         "--open-port takes those that are closed: {CLOSED_PORTS:?}"
     );
     let home = firesteel_host::home()?;
+    if let Some(code) = args.node.leave_pod()? {
+        return Ok(code);
+    }
     let host = host_for_strangers(&home, args.emulate)?;
     if let Some(url) = args.store {
         let old = StoreSettings::of(&home)?;
@@ -155,7 +160,7 @@ pub fn run(mut args: Args) -> Result<ExitCode> {
             .map_or(std::thread::available_parallelism()?.get().div_ceil(2), Into::into),
         complain: firesteel_server::complain,
     };
-    let config = Config {
+    let mut config = Config {
         socket: args.socket.unwrap_or(usual_socket(&home)),
         listen: args.listen,
         tls: args.tls_cert.zip(args.tls_key),
@@ -165,7 +170,9 @@ pub fn run(mut args: Args) -> Result<ExitCode> {
         max_upload: args.max_upload,
         peers: args.peer,
         grant: args.grant.grant(),
+        extension: None,
     };
+    args.node.join(&home, &settings, &mut config)?;
     firesteel_server::serve(&home, host, config, settings).map(|()| ExitCode::SUCCESS)
 }
 

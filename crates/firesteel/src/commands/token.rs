@@ -4,7 +4,7 @@ use std::process::ExitCode;
 use std::time::{Duration, SystemTime};
 
 use anyhow::Result;
-use firesteel_platform::{Grant, Scope, Token, Tokens};
+use firesteel_platform::{Grant, Keyring, Scope, Token, Tokens};
 use firesteel_proto::ByteSize;
 use serde_json::{Value, json};
 
@@ -63,7 +63,10 @@ struct Create {
 }
 
 pub fn run(args: Args) -> Result<ExitCode> {
-    let tokens = Tokens::of(&firesteel_host::home()?);
+    run_on(&Tokens::of(&firesteel_host::home()?), args)
+}
+
+pub fn run_on(tokens: &dyn Keyring, args: Args) -> Result<ExitCode> {
     match args.action {
         Action::Create(new) => {
             let grant = Grant {
