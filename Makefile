@@ -8,7 +8,7 @@ TOOLS := PATH="$(CACHE)/python/bin:$(CACHE)/node/bin:$(CURDIR)/node_modules/.bin
 BINARY := target/release/firesteel
 XTASK := cargo run --locked --quiet --package xtask --
 
-.PHONY: build run test lint docs dist test-dist bench checkout
+.PHONY: build run test lint docs dist test-cluster test-dist bench checkout
 .NOTPARALLEL:
 
 build: setup-build
@@ -30,7 +30,7 @@ lint: setup-lint
 	git grep -lzE '^#( shellcheck shell=|!/.*sh$$)' -- ':!*.rs' ':!*.md' | xargs -0 shellcheck
 	$(TOOLS) ruff format --no-cache --check
 	$(TOOLS) ruff check --no-cache
-	$(TOOLS) mypy --strict --cache-dir "$(CACHE)/mypy" sdk/python/src examples/cookbook crates/platform/interpreters
+	$(TOOLS) mypy --strict --cache-dir "$(CACHE)/mypy" sdk/python/src examples/cookbook scripts/time-gateway.py crates/platform/interpreters
 	$(TOOLS) eslint
 	$(TOOLS) tsc --noEmit --project sdk/typescript
 	$(TOOLS) tsc --noEmit --strict --checkJs --skipLibCheck --target es2022 --module nodenext --types node crates/platform/interpreters/session.cjs
@@ -42,6 +42,12 @@ docs: setup-build
 
 dist: setup-dist build
 	kernel=$$($(XTASK) kernel) && packaging/dist $(BINARY) "$$kernel" dist
+
+test-cluster: setup-test setup-cluster
+	cargo build --locked --workspace --all-targets
+	"$$CARGO_TARGET_DIR/x86_64-unknown-linux-gnu/debug/xtask" prepare
+	cargo test --locked --workspace --lib -- --ignored --nocapture placement::
+	cargo test --locked --workspace --test cli -- --ignored --nocapture --test-threads 1 cluster::
 
 test-dist: setup-run dist
 	packaging/test dist

@@ -3,6 +3,7 @@
 mod attach;
 mod build;
 mod capture;
+mod cluster;
 mod commit;
 mod completions;
 mod compose;
@@ -126,6 +127,7 @@ enum Command {
     Tag(tag::Args),
     Serve(serve::Args),
     Token(token::Args),
+    Cluster(cluster::Args),
     Template(template::Args),
     Pool(pool::Args),
     Mcp(mcp::Args),
@@ -169,6 +171,7 @@ impl Cli {
             Command::Serve(args) => serve::run(args),
             Command::Mcp(args) => mcp::run(args),
             Command::Tui(args) => tui::run(args),
+            Command::Cluster(args) => cluster::run(args),
             Command::Token(args) => token::run(args),
             Command::Template(args) => template::run(args),
             Command::Pool(args) => pool::run(args),

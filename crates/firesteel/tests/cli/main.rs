@@ -3,6 +3,7 @@
 mod build;
 mod care;
 mod clients;
+mod cluster;
 mod code_disks;
 mod commit;
 mod completions;
