@@ -47,7 +47,7 @@ test-cluster: setup-test setup-cluster
 	cargo build --locked --workspace --all-targets
 	"$$CARGO_TARGET_DIR/x86_64-unknown-linux-gnu/debug/xtask" prepare
 	cargo test --locked --workspace --lib -- --ignored --nocapture placement::
-	cargo test --locked --workspace --test cli -- --ignored --nocapture --test-threads 1 cluster::
+	cargo test --locked --workspace --test cli -- --ignored --nocapture --test-threads 1 cluster:: migration::
 
 test-dist: setup-run dist
 	packaging/test dist

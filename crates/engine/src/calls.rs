@@ -345,8 +345,7 @@ pub enum Call {
         id: String,
         turn: String,
     },
-    Renew(String),
-    Lease {
+    Renew {
         vm: String,
         period: Duration,
     },
@@ -409,7 +408,7 @@ pub enum Order {
         folder: Handle,
         path: PathBuf,
     },
-    EnforceLease,
+    EnforceLease(crate::lease::Deadline),
     /// Joins the socket to the workload. It has no answer.
     Attach(Handle),
     /// Joins the socket to the agent. It has no answer.

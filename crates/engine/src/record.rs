@@ -277,7 +277,7 @@ impl Record {
     /// With these sealed layers, and nothing that holds only on this host.
     pub(crate) fn for_elsewhere(&self, layers: Layers) -> Self {
         let (reach, kernel, luggage, remarks) = Default::default();
-        let mut restarts = self.restarts.clone();
+        let mut restarts = self.restarts;
         restarts.due = None;
         Self { layers, reach, kernel, luggage, remarks, restarts, ..self.clone() }
     }

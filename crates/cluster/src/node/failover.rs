@@ -145,11 +145,9 @@ impl Node {
 
     fn renew_ward(&self, tenant: &Tenant, sandbox: &Sandbox) -> Result<()> {
         let (began, engine) = (Instant::now(), tenant.own_engine());
-        if !engine.renew(&sandbox.handle)? {
+        if !engine.renew(&sandbox.handle, self.config.lease)? {
             return self.yield_up(tenant, sandbox);
         }
-        ensure!(began.elapsed() < self.beat(), "the store has confirmed its lease too late");
-        engine.lease(&sandbox.handle, self.config.lease)?;
         self.note(tenant, sandbox, Job::Renew, began);
         Ok(())
     }

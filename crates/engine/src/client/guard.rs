@@ -157,8 +157,7 @@ impl Engine {
             | Call::Departure(_)
             | Call::Conclude { .. }
             | Call::Revoke { .. }
-            | Call::Renew(_)
-            | Call::Lease { .. }
+            | Call::Renew { .. }
             | Call::Stow { .. }
             | Call::Import { .. }
             | Call::Export(_)

@@ -78,14 +78,9 @@ impl Engine {
         self.call(Call::Revoke { id: id.into(), turn: turn.into() })
     }
 
-    /// Says whether the VM is still this host's, and if so changes its turn.
-    pub fn renew(&self, vm: &str) -> Result<bool> {
-        self.call(Call::Renew(vm.into()))
-    }
-
-    /// From now on the VM stands still whenever `period` has passed since the last such call, or
-    /// since it was started.
-    pub fn lease(&self, vm: &str, period: Duration) -> Result<()> {
-        self.call(Call::Lease { vm: vm.into(), period })
+    /// Says whether the VM is still this host's, and if so changes its turn. From then on the VM stands
+    /// still whenever `period` has passed since the last such change, or since it was started.
+    pub fn renew(&self, vm: &str, period: Duration) -> Result<bool> {
+        self.call(Call::Renew { vm: vm.into(), period })
     }
 }

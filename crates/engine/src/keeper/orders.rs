@@ -16,7 +16,7 @@ use super::Keeper;
 use super::client::Client;
 use crate::calls::{Order, answer};
 use crate::folder::Folder;
-use crate::lease::Lease;
+use crate::lease::Deadline;
 use crate::record::{Ending, Status};
 use crate::vm::Presence;
 
@@ -75,7 +75,7 @@ impl Keeper {
             Order::Shed { folder, path } => {
                 answer(&caller, self.shed(&Folder::received(folder.into_file(), path)))
             }
-            Order::EnforceLease => answer(&caller, self.enforce_lease()),
+            Order::EnforceLease(deadline) => answer(&caller, self.enforce_lease(deadline)),
             Order::Sleep | Order::Leave => match self.sleep(matches!(order, Order::Sleep))? {
                 Ok(()) => self.waiters.push(caller),
                 Err(error) => answer::<Status>(&caller, Err(error)),
@@ -121,9 +121,8 @@ impl Keeper {
         Ok(())
     }
 
-    fn enforce_lease(&self) -> Result<()> {
+    fn enforce_lease(&self, deadline: Deadline) -> Result<()> {
         let (folder, vmm) = (&self.vm.folder, &self.guest.vmm);
-        let Some(deadline) = Lease::of(folder)?.map(Lease::deadline) else { return Ok(()) };
         if !deadline.announce(folder)? {
             vmm.brake().and_then(|_| vmm.arm_brake(folder))?;
             deadline.enforce(folder, vmm)?;

@@ -20,6 +20,7 @@ pub(super) const CHOOSE: &str =
 /// Enough starts at once to keep a CPU busy while some wait for the disk.
 const STARTS_PER_CPU: usize = 2;
 
+#[allow(clippy::large_enum_variant, reason = "there is one at a time")]
 enum Found<'a> {
     Vm(Vm),
     Snapshot(&'a str, Snapshot),

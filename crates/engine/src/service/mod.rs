@@ -120,8 +120,7 @@ pub fn serve(client: UnixStream) -> Result<()> {
         Call::Stow { vm, luggage } => answer(client, service.stow(&vm, luggage)),
         Call::Recall { id, tools } => answer(client, service.recall(&id, tools)),
         Call::Revoke { id, turn } => answer(client, service.revoke(&id, &turn)),
-        Call::Renew(vm) => answer(client, service.renew(&vm)),
-        Call::Lease { vm, period } => answer(client, service.lease(&vm, period)),
+        Call::Renew { vm, period } => answer(client, service.renew(&vm, period)),
         Call::Offer(vm) => answer(client, source::offer(place, &vm)),
         Call::Arrive { offer, tools } => target::receive(place, &offer, tools, client),
         Call::Depart { offered, departure } => service.pour((), |output| {

@@ -112,24 +112,23 @@ impl Service {
         parcel.write(&depot, &key, If::Version(version))
     }
 
-    pub(super) fn renew(&self, name: &str) -> Result<bool> {
-        let vm = Vm::claim(&self.state, name)?;
-        match Stowage::of(&vm.folder)?.filter(Stowage::is_held) {
-            Some(own) => own.take(&Depot::open(&self.place)?, &vm.record),
-            None => Ok(true),
-        }
-    }
-
-    pub(super) fn lease(&self, name: &str, period: Duration) -> Result<()> {
-        let (lease, mut vm) = (Lease { period }, Vm::find(&self.state, name)?);
+    pub(super) fn renew(&self, name: &str, period: Duration) -> Result<bool> {
+        let (lease, vm) = (Lease { period }, Vm::claim(&self.state, name)?);
+        // From before the write, so that no delay after it can lengthen the lease.
         let deadline = lease.deadline();
+        if let Some(own) = Stowage::of(&vm.folder)?.filter(Stowage::is_held)
+            && !own.take(&Depot::open(&self.place)?, &vm.record)?
+        {
+            return Ok(false);
+        }
         if Lease::of(&vm.folder)? != Some(lease) {
-            vm = Vm::claim(&self.state, name)?;
-            vm.folder.write(&lease, true).and(vm.unlock())?;
+            vm.folder.write(&lease, true)?;
         }
-        if vm.record.is_live() && !deadline.announce(&vm.folder)? {
-            order::<()>(&vm, &Order::EnforceLease)?;
+        let is_unwatched = vm.record.is_live() && !deadline.announce(&vm.folder)?;
+        vm.unlock()?;
+        if is_unwatched {
+            order::<()>(&vm, &Order::EnforceLease(deadline))?;
         }
-        Ok(())
+        Ok(true)
     }
 }

@@ -47,7 +47,7 @@ impl Ram {
                 it.left.push_front(end..run.end);
             }
             room -= end - run.start;
-            for part in RangeSet::from_iter([run.start..end]).intersection(usable) {
+            for part in RangeSet::from_iter(std::iter::once(run.start..end)).intersection(usable) {
                 it.layer.put(part.start, self.mapping.bytes(&part))?;
                 self.layers.last_mut().into_iter().for_each(|own| own.insert(part.clone()));
                 // A mapping that fails may leave a hole in the guest's RAM, so there is no way on.
