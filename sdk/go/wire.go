@@ -195,7 +195,7 @@ type Event struct {
 
 	Sandbox string `json:"sandbox"`
 
-	// A status, `removed` or `expired`. After `gap`, some events are missing.
+	// A status, `removed`, `expired`, or `moved` to another server. After `gap`, some events are missing.
 	Type string `json:"type"`
 }
 
@@ -454,6 +454,9 @@ type NewSandbox struct {
 
 	Env map[string]string `json:"env,omitempty"`
 
+	// In a cluster, it is saved to the store this often, and wakes from there if its node is lost.
+	FailoverSeconds int64 `json:"failover_seconds,omitempty"`
+
 	// It is pulled if it is missing.
 	Image string `json:"image,omitempty"`
 
@@ -617,6 +620,8 @@ type SandboxInfo struct {
 	// If it has stopped.
 	ExitCode *int64 `json:"exit_code"`
 
+	FailoverSeconds *int64 `json:"failover_seconds"`
+
 	ID string `json:"id"`
 
 	Image string `json:"image"`
@@ -640,7 +645,7 @@ type SandboxInfo struct {
 	// Why it is paused, if nobody has asked for that.
 	PausedBecause string `json:"paused_because"`
 
-	// `created`, `running`, `paused`, `asleep` or `stopped`.
+	// `created`, `running`, `paused`, `asleep` or `stopped`. A cluster also lists `unreachable`.
 	Status string `json:"status"`
 
 	Volumes []SandboxVolume `json:"volumes"`

@@ -45,6 +45,8 @@ pub enum Order {
     IfOpen {
         image: Option<Whose>,
         sources: Vec<String>,
+        /// With the hash that it is to have.
+        template: Option<(Whose, String)>,
     },
     // The rest stand for the request.
     /// Gives its name and its report.

@@ -136,12 +136,11 @@ impl Caller {
             (self.tenant.space.births.begin(wish.name.clone(), "sb")?, Timings::default());
         let mut update = wish.update()?;
         update.labels = birth.labels(update.labels);
-        let snapshot = wish
-            .template
-            .as_ref()
-            .map(|name| self.tenant.space.template(name).map(|it| it.snapshot))
-            .transpose()?;
-        let route = if let Some(snapshot) = snapshot.or(wish.snapshot.clone()) {
+        let source = || match &wish.template {
+            Some(name) => self.tenant.space.template(name).map(|it| Some(it.snapshot)),
+            None => Ok(wish.snapshot.clone()),
+        };
+        let route = if let Some(snapshot) = source()? {
             update.policy.reset |= wish.template.is_some();
             let options = CopyOptions {
                 name: Some(birth.name.clone()),
@@ -149,9 +148,10 @@ impl Caller {
                 mounts: wish.mounts(),
                 ..CopyOptions::default()
             };
-            engine
-                .fork(Original::Snapshot(snapshot), 1, options)
-                .and_then(|_| give_secrets(&birth.name))?;
+            let start = |name| engine.fork(Original::Snapshot(name), 1, options.clone());
+            // The template may have been replaced since it was looked up.
+            let again = |error| source()?.filter(|it| *it != snapshot).map_or(Err(error), start);
+            start(snapshot.clone()).or_else(again).and_then(|_| give_secrets(&birth.name))?;
             timings.end("restore");
             "snapshot"
         } else {

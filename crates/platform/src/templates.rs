@@ -143,6 +143,11 @@ impl Space {
         self.templates.all()
     }
 
+    /// Without asking the store.
+    pub fn own_template(&self, name: &str) -> Result<Option<Template>> {
+        self.templates.recall(name)
+    }
+
     pub fn template(&self, name: &str) -> Result<Template> {
         let missing = || {
             MissingTemplate
@@ -151,7 +156,7 @@ impl Space {
                 ))
                 .into()
         };
-        if let Some(template) = self.templates.recall(name)? {
+        if let Some(template) = self.own_template(name)? {
             return Ok(template);
         }
         let Some(template) = self.stored_template(name)? else { return Err(missing()) };

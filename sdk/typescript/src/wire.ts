@@ -128,14 +128,14 @@ export interface ErrorInfo {
   retryable: boolean;
 }
 
-export type ErrorCode = "invalid_request" | "unauthorized" | "expired" | "forbidden" | "quota_exceeded" | "not_found" | "template_not_found" | "method_not_allowed" | "too_slow" | "name_taken" | "wrong_state" | "key_reused" | "too_large" | "command_not_found" | "command_not_executable" | "failed" | "too_many_requests" | "internal" | "bad_gateway" | "no_capacity";
+export type ErrorCode = "invalid_request" | "unauthorized" | "expired" | "forbidden" | "quota_exceeded" | "not_found" | "template_not_found" | "method_not_allowed" | "too_slow" | "name_taken" | "wrong_state" | "key_reused" | "too_large" | "command_not_found" | "command_not_executable" | "failed" | "too_many_requests" | "internal" | "bad_gateway" | "no_capacity" | "unreachable";
 
 export interface Event {
   /** Its time, in microseconds since the Unix epoch. Each is above the one before. */
   id: number;
   name: string | null;
   sandbox: string | null;
-  /** A status, `removed` or `expired`. After `gap`, some events are missing. */
+  /** A status, `removed`, `expired`, or `moved` to another server. After `gap`, some events are missing. */
   type: string;
 }
 
@@ -332,6 +332,8 @@ export interface NewSandbox {
   /** Its text. It has no files to copy. */
   dockerfile?: string | null;
   env?: Record<string, string>;
+  /** In a cluster, it is saved to the store this often, and wakes from there if its node is lost. */
+  failover_seconds?: number | null;
   /** It is pulled if it is missing. */
   image?: string | null;
   labels?: Record<string, string>;
@@ -452,6 +454,7 @@ export interface SandboxInfo {
   error: string | null;
   /** If it has stopped. */
   exit_code: number | null;
+  failover_seconds: number | null;
   id: string;
   image: string;
   labels: Record<string, string>;
@@ -465,7 +468,7 @@ export interface SandboxInfo {
   origin: string | null;
   /** Why it is paused, if nobody has asked for that. */
   paused_because: string | null;
-  /** `created`, `running`, `paused`, `asleep` or `stopped`. */
+  /** `created`, `running`, `paused`, `asleep` or `stopped`. A cluster also lists `unreachable`. */
   status: string;
   volumes: SandboxVolume[];
 }

@@ -173,7 +173,12 @@ impl Gateway {
                 self.check_quota(token, 1).await?;
             }
         }
+        let current = |name: Whose| {
+            let hash = lock(&self.templates).find(&name)?.status.template.as_ref()?.hash.clone();
+            Some((name, hash))
+        };
         let order = Order::IfOpen {
+            template: template.map(whose).and_then(current),
             sources: image.map_or(Ok(Vec::new()), |_| self.sources(tenant, wants))?,
             image: image.map(whose),
         };

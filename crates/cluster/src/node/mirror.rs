@@ -10,7 +10,8 @@ use firesteel_server::complain;
 
 use super::Node;
 use crate::kubernetes::{Kubernetes, News};
-use crate::templates::{Resource, Spec};
+use crate::peers::Whose;
+use crate::templates::Resource;
 use crate::tokens;
 
 /// No token that is made on the node has a slash in its name.
@@ -47,8 +48,8 @@ impl Node {
             tokio::spawn(async move {
                 for pause in [Duration::ZERO, lease / 6, lease * 2] {
                     tokio::time::sleep(pause).await;
-                    let spec = spec.clone();
-                    _ = sender.send(Box::new(move || self.drop_outdated(Some(&spec))));
+                    let name = Whose { tenant: spec.tenant.clone(), name: spec.name.clone() };
+                    _ = sender.send(Box::new(move || self.drop_outdated(Some(&name))));
                 }
             });
         }));
@@ -69,8 +70,15 @@ impl Node {
         Ok(())
     }
 
+    /// News of a change may reach a gateway, and a caller, before it does this node.
+    pub(super) fn has_other_template(&self, name: &Whose, hash: &str) -> bool {
+        let tenant = self.platform().known_tenant(&name.tenant);
+        let own = tenant.and_then(|it| it.own_space().own_template(&name.name).ok()?);
+        own.is_some_and(|own| own.hash != hash)
+    }
+
     /// Drops this template, or each, if the store's is another. Its next use then gets that.
-    fn drop_outdated(&self, only: Option<&Spec>) -> Result<()> {
+    pub(super) fn drop_outdated(&self, only: Option<&Whose>) -> Result<()> {
         for tenant in self.platform().tenants() {
             let is_meant =
                 |name: &str| only.is_none_or(|it| it.tenant == tenant.name && it.name == name);

@@ -25,8 +25,14 @@ impl Node {
             Order::IfOpen { .. } if self.is_draining() => {
                 return Err(Code::NoCapacity.saying("the node is being drained"));
             }
+            Order::IfOpen { template: Some((name, hash)), image: None, .. } => {
+                if self.has_other_template(&name, &hash) {
+                    blocking(move || self.drop_outdated(Some(&name))).await?;
+                }
+                return Ok(None);
+            }
             Order::IfOpen { image: None, .. } => return Ok(None),
-            Order::IfOpen { image: Some(image), sources } => {
+            Order::IfOpen { image: Some(image), sources, .. } => {
                 return self.fetch_image(image, sources).await.map(|()| None);
             }
             Order::Image { image, unless } => {

@@ -130,14 +130,14 @@ ErrorInfo = TypedDict("ErrorInfo", {
     "retryable": "bool",
 })
 
-ErrorCode = Literal["invalid_request", "unauthorized", "expired", "forbidden", "quota_exceeded", "not_found", "template_not_found", "method_not_allowed", "too_slow", "name_taken", "wrong_state", "key_reused", "too_large", "command_not_found", "command_not_executable", "failed", "too_many_requests", "internal", "bad_gateway", "no_capacity"]
+ErrorCode = Literal["invalid_request", "unauthorized", "expired", "forbidden", "quota_exceeded", "not_found", "template_not_found", "method_not_allowed", "too_slow", "name_taken", "wrong_state", "key_reused", "too_large", "command_not_found", "command_not_executable", "failed", "too_many_requests", "internal", "bad_gateway", "no_capacity", "unreachable"]
 
 Event = TypedDict("Event", {
     #: Its time, in microseconds since the Unix epoch. Each is above the one before.
     "id": "int",
     "name": "str | None",
     "sandbox": "str | None",
-    #: A status, `removed` or `expired`. After `gap`, some events are missing.
+    #: A status, `removed`, `expired`, or `moved` to another server. After `gap`, some events are missing.
     "type": "str",
 })
 
@@ -334,6 +334,8 @@ NewSandbox = TypedDict("NewSandbox", {
     #: Its text. It has no files to copy.
     "dockerfile": NotRequired["str | None"],
     "env": NotRequired["dict[str, str]"],
+    #: In a cluster, it is saved to the store this often, and wakes from there if its node is lost.
+    "failover_seconds": NotRequired["int | None"],
     #: It is pulled if it is missing.
     "image": NotRequired["str | None"],
     "labels": NotRequired["dict[str, str]"],
@@ -454,6 +456,7 @@ SandboxInfo = TypedDict("SandboxInfo", {
     "error": "str | None",
     #: If it has stopped.
     "exit_code": "int | None",
+    "failover_seconds": "int | None",
     "id": "str",
     "image": "str",
     "labels": "dict[str, str]",
@@ -467,7 +470,7 @@ SandboxInfo = TypedDict("SandboxInfo", {
     "origin": "str | None",
     #: Why it is paused, if nobody has asked for that.
     "paused_because": "str | None",
-    #: `created`, `running`, `paused`, `asleep` or `stopped`.
+    #: `created`, `running`, `paused`, `asleep` or `stopped`. A cluster also lists `unreachable`.
     "status": "str",
     "volumes": "list[SandboxVolume]",
 })

@@ -204,6 +204,12 @@ fn templates_are_resources_and_start_on_any_node() {
     eventually(|| other.get("/v1/templates")["items"] == json!([made]));
     assert_eq!(words("By_Api"), "first\n".repeat(3));
     let made = other.ok("PUT /v1/templates/By_Api", definition("second"));
+    assert_eq!(other.sh(&other.create(json!({ "template": "By_Api" })), "cat /word"), "second\n");
+    // A call that names its node passes the gateway's check by.
+    for node in &cluster.nodes {
+        let line = format!("GET /nodes/{}/v1/templates/By_Api", node.name);
+        slowly(|| one.call(&line, Value::Null).1["hash"] == made["hash"]);
+    }
     eventually(|| one.get("/v1/templates")["items"] == json!([made]));
     assert_eq!(words("By_Api"), "second\n".repeat(3));
 
