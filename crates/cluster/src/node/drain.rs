@@ -109,7 +109,7 @@ impl Node {
                 runtime.block_on(self.peers.ask(&address, &admit, BRIEF * 2)).and_then(|()| {
                     firesteel_server::migrate(
                         tenant,
-                        &sandbox.handle,
+                        &sandbox.id,
                         &format!("node://{address}"),
                         &pass,
                     )
