@@ -22,6 +22,7 @@ use crate::roles;
 const PATIENCE: Duration = Duration::from_secs(3600);
 /// A disk error, and the reason why the guest stopped.
 const UNASKED_REPORTS: u64 = 2;
+pub const PANICKED: &str = "the guest's kernel panicked";
 const CONSOLE_LINES: usize = 12;
 
 pub struct Vmm {
@@ -175,7 +176,7 @@ fn explain_stop(reason: &str, console: &str) -> String {
         // "Fatal exception" alone says nothing of the cause.
         let markers = ["BUG: ", "Oops: ", "RIP: "].into_iter();
         let causes = markers.filter_map(|marker| Some(format!("\n  {marker}{}", after(marker)?)));
-        return format!("the guest's kernel panicked: {panic}{}", String::from_iter(causes));
+        return format!("{PANICKED}: {panic}{}", String::from_iter(causes));
     }
     let lines: Vec<_> = console.lines().collect();
     let last = lines[lines.len().saturating_sub(CONSOLE_LINES)..].iter();

@@ -84,6 +84,10 @@ pub fn serve(client: UnixStream) -> Result<()> {
                     .and_then(|client| Client::new(client, true)),
             );
             let (name, outcome) = (keeper.vm.record.name().to_owned(), keeper.relay());
+            if outcome.as_ref().is_err_and(|it| it.to_string().starts_with(crate::vmm::PANICKED)) {
+                // The damage may be in the primed image, and would then end every later VM too.
+                let _ = crate::cache::clear(&keeper.state, Some(keeper.vm.record.spec.image.id));
+            }
             if let Some(due) = keeper.end(outcome) {
                 restart::when_due(&launch, &name, due)?;
             }

@@ -125,7 +125,14 @@ fn a_restored_guest_has_the_right_time_and_its_timers_fire() {
 }
 
 #[test]
-fn a_panic_is_one_clear_error() {
+fn a_panic_is_one_clear_error_and_drops_the_primed_image() {
+    let cached = || {
+        let usage = Firesteel::shared(User::Ordinary).run(["df"]).succeeds();
+        let line = usage.lines().find(|line| line.starts_with("cache")).unwrap();
+        line.split_whitespace().nth(1).unwrap().parse::<usize>().unwrap()
+    };
+    sh(&[], "true").succeeds();
+    let before = cached();
     let output = sh(&[], "echo c >/proc/sysrq-trigger");
     assert!(
         output
@@ -133,6 +140,7 @@ fn a_panic_is_one_clear_error() {
             .ends_with("firesteel: the guest's kernel panicked: sysrq triggered crash\n"),
         "{output:?}"
     );
+    assert!(cached() < before);
 }
 
 #[test]
