@@ -55,7 +55,7 @@ pub fn all() -> Vec<Study> {
         study("sdk-typescript", BUSYBOX, 4096, super::server::typescript_sdk as _),
         study("sdk-go", BUSYBOX, 4096, super::server::go_sdk as _),
         study("drop-in-memory", BUSYBOX, 3072, super::drop_in::memory as _),
-        study("remote-start", BUSYBOX, 14 << 10, super::travel::first_answer as _),
+        study("remote-start", BUSYBOX, 18 << 10, super::travel::first_answer as _),
         study("pause", SCRIBBLER, 8192, pause as _),
     ]);
     all
